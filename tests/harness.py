@@ -1,0 +1,164 @@
+"""Runs test code on real ranks: fresh processes, a time-out, and every rank's traceback."""
+
+import faulthandler
+import functools
+import inspect
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+
+# Ranks fork from a server that has done the slow imports, so a fresh job costs a tenth of a second.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "hypothesis", "tests.harness", "zero1_optim"])
+_GRACE_SECONDS = 5
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@dataclass
+class Outcome:
+    """How one rank ended."""
+
+    exit_code: int
+    value: object
+    output: str
+    hung: bool
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def init_group(backend="gloo"):
+    """Creates the default process group, for jobs started with ``backend=None``."""
+    rank = int(os.environ["TEST_RANK"])
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        backend,
+        init_method=os.environ["TEST_RENDEZVOUS"],
+        rank=rank,
+        world_size=int(os.environ["TEST_SIZE"]),
+        timeout=timedelta(seconds=120),
+    )
+
+
+def _rank_main(rank, size, folder, backend, payload):
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    torch.set_num_threads(1)
+    os.environ.update(
+        TEST_RANK=str(rank),
+        TEST_SIZE=str(size),
+        TEST_RENDEZVOUS=f"file://{folder}/store",
+        GLOO_SOCKET_IFNAME=LOOPBACK,
+    )
+    try:
+        function = cloudpickle.loads(payload)
+        if backend:
+            init_group(backend)
+            dist.barrier()  # a rank that ends at once must not cut off one still connecting
+        (folder / f"{rank}.value").write_bytes(cloudpickle.dumps(function()))
+    except (Exception, pytest.fail.Exception):
+        traceback.print_exc()
+        sys.exit(1)
+
+
+def launch(size, function, *, backend="gloo", timeout=60, grace=None):
+    """Runs ``function()`` on each rank and returns every rank's Outcome, good or bad.
+
+    Once a rank has failed, the others get ``grace`` more seconds at most.
+    """
+    payload = cloudpickle.dumps(function)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        processes = [
+            _CONTEXT.Process(target=_rank_main, args=(rank, size, folder, backend, payload))
+            for rank in range(size)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            _await(processes, timeout, grace)
+        finally:
+            hung = [process for process in processes if process.is_alive()]
+            _stop(hung)
+        return [_outcome(folder, rank, p, p in hung) for rank, p in enumerate(processes)]
+
+
+def _await(processes, timeout, grace):
+    deadline = time.monotonic() + timeout
+    while (live := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
+        if grace is not None and any(p.exitcode for p in processes):
+            deadline = min(deadline, time.monotonic() + grace)
+        wait([p.sentinel for p in live], deadline - time.monotonic())
+
+
+def _stop(processes):
+    for process in processes:
+        os.kill(process.pid, signal.SIGUSR1)  # prints the stack of each thread
+    for process in processes:
+        process.join(0.3)
+    for process in processes:
+        process.kill()
+        process.join()
+
+
+def _outcome(folder, rank, process, hung):
+    value, log = folder / f"{rank}.value", folder / f"{rank}.log"
+    return Outcome(
+        process.exitcode,
+        cloudpickle.loads(value.read_bytes()) if value.exists() else None,
+        log.read_text(errors="replace") if log.exists() else "",
+        hung,
+    )
+
+
+def report(outcomes):
+    return "\n".join(
+        f"---- rank {rank}: {'hung' if o.hung else f'exit code {o.exit_code}'} ----\n{o.output}"
+        for rank, o in enumerate(outcomes)
+    )
+
+
+def run(size, function, *, backend="gloo", timeout=60):
+    """Runs ``function()`` on each rank and returns the values. Fails if any rank does."""
+    outcomes = launch(size, function, backend=backend, timeout=timeout, grace=_GRACE_SECONDS)
+    if any(outcome.exit_code for outcome in outcomes):
+        pytest.fail(report(outcomes), pytrace=False)
+    return [outcome.value for outcome in outcomes]
+
+
+def ranks(*sizes, **options):
+    """Makes a test run its body on every rank of a job, once for each world size."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(world_size, **arguments):
+            run(world_size, functools.partial(body, **arguments), **options)
+
+        extra = inspect.Parameter("world_size", inspect.Parameter.KEYWORD_ONLY)
+        test.__signature__ = inspect.Signature(
+            [*inspect.signature(body).parameters.values(), extra]
+        )
+        return pytest.mark.parametrize("world_size", sizes, ids=lambda n: f"{n}ranks")(test)
+
+    return decorate
