@@ -1,0 +1,1 @@
+"""Benchmarks of zero1_optim. Start from the repository root: ``python -m benchmarks.race``."""

@@ -1,0 +1,68 @@
+"""The named workloads."""
+
+from dataclasses import dataclass
+
+_OURS = ("ours", "ours-overlap", "ours-ddp", "ours-takeover")
+_PEERS = ("ddp", "torch-zero", "fairscale", "deepspeed", "fsdp2")
+_SPEED_FIELD = (*_PEERS, *_OURS, "floor")
+_MEMORY_FIELD = (*_PEERS, "fsdp2-reshard", *_OURS)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload, who runs it, and for how long."""
+
+    name: str
+    ranks: int = 2
+    model: str = "27m"  # a key of model.SHAPES
+    tokens: int = 16  # for each rank and micro-batch
+    fused: bool = False
+    micro_batches: int = 1
+    no_sync: bool = False  # accumulate locally, even where that costs a full gradient's memory
+    link_mbit: int | None = None  # shared by all ranks and both directions
+    rounds: int = 3  # with none, the case measures memory and traffic only
+    steps: int = 3  # timed in each round
+    contenders: tuple[str, ...] = _SPEED_FIELD
+
+    def describe(self) -> str:
+        parts = [
+            f"{self.ranks} rank{'s' * (self.ranks > 1)}",
+            f"{self.model} model",
+            f"{self.tokens} tokens a rank",
+            "fused AdamW" if self.fused else "default AdamW",
+        ]
+        if self.micro_batches > 1:
+            parts.append(f"{self.micro_batches} micro-batches" + " with no_sync" * self.no_sync)
+        if self.link_mbit:
+            parts.append(f"{self.link_mbit / 1000:g} Gbit/s link")
+        return ", ".join(parts)
+
+
+def _memory_case(name: str, micro_batches: int = 1, no_sync: bool = False) -> Case:
+    return Case(
+        name,
+        ranks=4,
+        fused=True,
+        micro_batches=micro_batches,
+        no_sync=no_sync,
+        rounds=0,
+        contenders=_MEMORY_FIELD,
+    )
+
+
+DEFAULT_CASES = (
+    Case("2-ranks", steps=4),
+    Case("4-ranks", ranks=4),
+    Case("fused", fused=True, rounds=4, steps=4),
+    Case("small-tensors", model="deep", steps=4),
+    Case("slow-link", tokens=128, link_mbit=2000, rounds=2, steps=2),
+    Case("compute-heavy", tokens=512, rounds=2, steps=2),
+    Case("one-process", ranks=1, rounds=8, steps=5, contenders=("plain", "ours")),
+    _memory_case("memory"),
+    _memory_case("memory-accumulate", micro_batches=2),
+)
+_ON_REQUEST = (
+    _memory_case("memory-no-sync", micro_batches=2, no_sync=True),
+    Case("tiny", model="tiny", rounds=2, steps=2),
+)
+CASES = {case.name: case for case in (*DEFAULT_CASES, *_ON_REQUEST)}

@@ -1,0 +1,55 @@
+"""Measures how far this process's peak memory rises above a baseline."""
+
+import ctypes
+import gc
+import platform
+from pathlib import Path
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def can_measure(device_type: str) -> bool:
+    return device_type == "cuda" or platform.libc_ver()[0] == "glibc"
+
+
+class PeakMeter:
+    """Peak allocated bytes on a GPU, or peak RSS on the CPU, less the level at construction."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        gc.collect()
+        if not self._on_gpu:
+            _return_freed_memory()
+        self._reset()
+        self._baseline = self._peak_bytes()
+
+    def take(self) -> int:
+        """The growth of the peak since construction or the last call."""
+        growth = self._peak_bytes() - self._baseline
+        self._reset()
+        return growth
+
+    def _reset(self) -> None:
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def _peak_bytes(self) -> int:
+        if self._on_gpu:
+            return torch.cuda.max_memory_allocated()
+        status = Path("/proc/self/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+
+def _return_freed_memory() -> None:
+    """Makes RSS follow the live tensors, as starting with MALLOC_MMAP_THRESHOLD_=65536 does.
+
+    The variable itself would reach the timed processes too, and slow them down.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 65_536)
+    libc.mallopt(_M_TRIM_THRESHOLD, 131_072)  # the default, which glibc raises as it runs
+    libc.malloc_trim(0)
