@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 _OURS = ("ours", "ours-overlap", "ours-ddp", "ours-takeover")
 _PEERS = ("ddp", "torch-zero", "fairscale", "deepspeed", "fsdp2")
-_SPEED_FIELD = (*_PEERS, *_OURS, "floor")
-_MEMORY_FIELD = (*_PEERS, "fsdp2-reshard", *_OURS)
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class Case:
     link_mbit: int | None = None  # shared by all ranks and both directions
     rounds: int = 3  # with none, the case measures memory and traffic only
     steps: int = 3  # timed in each round
-    contenders: tuple[str, ...] = _SPEED_FIELD
+    contenders: tuple[str, ...] = (*_PEERS, *_OURS, "floor")
 
     def describe(self) -> str:
         parts = [
@@ -46,7 +44,6 @@ def _memory_case(name: str, micro_batches: int = 1, no_sync: bool = False) -> Ca
         micro_batches=micro_batches,
         no_sync=no_sync,
         rounds=0,
-        contenders=_MEMORY_FIELD,
     )
 
 

@@ -1,21 +1,21 @@
 """Each way to train the model, with its best settings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
 
 import zero1_optim
 from benchmarks.floor import Floor
-from benchmarks.model import Transformer
-from benchmarks.training import MAX_GRAD_NORM, Loop, Setup, Trainer
+from benchmarks.model import Transformer, parameter_bytes
+from benchmarks.training import Loop, Setup, Trainer
 
 
 def _wrap(model: Transformer) -> DistributedDataParallel:
@@ -32,8 +32,6 @@ def _ddp(model: Transformer, setup: Setup) -> Trainer:
 
 
 def _torch_zero(model: Transformer, setup: Setup) -> Trainer:
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
     # overlap_with_ddp is left off: it updates during backward, which rules out clipping.
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), AdamW, parameters_as_bucket_view=True, **setup.adamw_options
@@ -42,10 +40,12 @@ def _torch_zero(model: Transformer, setup: Setup) -> Trainer:
     return Loop(ddp, optimizer, accumulating=ddp.no_sync)
 
 
-def _fsdp2(model: Transformer, setup: Setup, *, reshard: bool) -> Trainer:
+def _fsdp2(model: Transformer, setup: Setup) -> Trainer:
     mesh = init_device_mesh(setup.device.type, (setup.case.ranks,))
+    # Resharding after forward would send more, and not lower this model's peak.
     for layer in model.layers:
-        fully_shard(layer, mesh=mesh, reshard_after_forward=reshard)
+        if parameter_bytes(layer) > 2**20:  # smaller layers are faster all in one unit
+            fully_shard(layer, mesh=mesh, reshard_after_forward=False)
     root = fully_shard(model, mesh=mesh, reshard_after_forward=False)
 
     @contextmanager
@@ -63,8 +63,14 @@ def _fairscale(model: Transformer, setup: Setup) -> Trainer:
     from fairscale.optim import OSS
 
     optimizer = OSS(model.parameters(), AdamW, **setup.adamw_options)
+    # Its buckets are a large gain for small tensors, and only add traffic for the others.
+    small = sum(p.numel() for p in model.parameters() if p.numel() < 2**16)
     wrapped = ShardedDataParallel(
-        model, optimizer, broadcast_buffers=False, auto_refresh_trainable=False
+        model,
+        optimizer,
+        reduce_buffer_size=small,
+        broadcast_buffers=False,
+        auto_refresh_trainable=False,
     )
     return Loop(
         wrapped,
@@ -76,37 +82,10 @@ def _fairscale(model: Transformer, setup: Setup) -> Trainer:
     )
 
 
-class _DeepSpeed:
-    """DeepSpeed's engine owns the loop: it accumulates, clips and clears by itself."""
+def _deepspeed(model: Transformer, setup: Setup) -> Trainer:
+    from benchmarks.deepspeed_engine import DeepSpeedEngine
 
-    def __init__(self, model: Transformer, setup: Setup) -> None:
-        import deepspeed
-
-        # Only inference uses this extension, and the first use would stop to compile it.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self._engine, *_ = deepspeed.initialize(
-            model=model,
-            optimizer=AdamW(model.parameters(), **setup.adamw_options),
-            config={
-                "train_micro_batch_size_per_gpu": 1,
-                "gradient_accumulation_steps": setup.case.micro_batches,
-                "gradient_clipping": MAX_GRAD_NORM,
-                "zero_optimization": {
-                    "stage": 1,
-                    "overlap_comm": setup.device.type == "cuda",
-                },
-            },
-        )
-
-    def step(self, batches: Sequence[Tensor]) -> Tensor:
-        for batch in batches:
-            loss = self._engine(batch)
-            self._engine.backward(loss)
-            self._engine.step()
-        return loss.detach()
-
-    def settle(self) -> None:
-        """A step leaves nothing in flight."""
+    return DeepSpeedEngine(model, setup)
 
 
 def _sharded(model: Transformer, setup: Setup, **options: Any) -> Any:
@@ -134,17 +113,20 @@ class Contender:
     kind: Literal["peer", "ours", "floor"]
     build: Callable[[Transformer, Setup], Trainer]
     package: str | None = None  # an optional dependency, from the extra "peers"
+    imports: tuple[str, ...] = ()  # loaded before anything is measured
 
 
 CONTENDERS = {
     "plain": Contender("plain AdamW", "peer", _plain),
     "ddp": Contender("DDP + AdamW", "peer", _ddp),
     "torch-zero": Contender("torch ZeRO", "peer", _torch_zero),
-    "fairscale": Contender("fairscale OSS", "peer", _fairscale, "fairscale"),
-    "deepspeed": Contender("DeepSpeed stage 1", "peer", _DeepSpeed, "deepspeed"),
-    # FSDP2 is fastest when it keeps the weights for backward, and smallest when it does not.
-    "fsdp2": Contender("FSDP2", "peer", partial(_fsdp2, reshard=False)),
-    "fsdp2-reshard": Contender("FSDP2, resharding", "peer", partial(_fsdp2, reshard=True)),
+    "fairscale": Contender(
+        "fairscale OSS", "peer", _fairscale, "fairscale", ("fairscale.nn", "fairscale.optim")
+    ),
+    "deepspeed": Contender(
+        "DeepSpeed stage 1", "peer", _deepspeed, "deepspeed", ("benchmarks.deepspeed_engine",)
+    ),
+    "fsdp2": Contender("FSDP2", "peer", _fsdp2),
     "ours": Contender("zero1_optim", "ours", partial(_ours, overlap=False)),
     "ours-overlap": Contender("zero1_optim, overlap", "ours", partial(_ours, overlap=True)),
     "ours-ddp": Contender(

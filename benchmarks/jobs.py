@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from benchmarks.contenders import CONTENDERS
 from benchmarks.errors import BenchmarkError
 from benchmarks.link import enter_link
 from benchmarks.rank import Rank, Sample
@@ -93,14 +95,13 @@ class Job:
 class Launcher:
     """Starts jobs. Ranks fork from a server that has done the slow imports, so a job is cheap."""
 
-    def __init__(self, device_type: str, packages: Iterable[str]) -> None:
+    def __init__(self, device_type: str, contenders: Iterable[str]) -> None:
         self._job_numbers = itertools.count()
         os.environ["DS_ACCELERATOR"] = device_type
-        # Importing DeepSpeed can start CUDA, which a forked process cannot use.
-        early = packages if device_type == "cpu" else ()
-        _CONTEXT.set_forkserver_preload(
-            ["torch._dynamo", "torch.distributed.optim", __name__, *early]
-        )
+        modules = ["torch._dynamo", __name__]
+        if device_type == "cpu":  # importing a peer can start CUDA, which does not survive a fork
+            modules += sorted(module for name in contenders for module in CONTENDERS[name].imports)
+        _CONTEXT.set_forkserver_preload(modules)
         if launcher_size() is None:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         else:
@@ -141,6 +142,7 @@ class Launcher:
 
 def _serve(contender: str, setup: Setup, seat: _Seat, pipe: Connection) -> None:
     os.dup2(2, 1)  # keeps the libraries' chatter out of the table
+    warnings.simplefilter("ignore", FutureWarning)  # peers use names that torch is retiring
     if seat.link_pid is not None:
         enter_link(seat.link_pid)
     _join_group(setup, seat)

@@ -1,7 +1,6 @@
 """Measures how far this process's peak memory rises above a baseline."""
 
 import ctypes
-import gc
 import platform
 from pathlib import Path
 
@@ -19,17 +18,21 @@ class PeakMeter:
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        gc.collect()
         if not self._on_gpu:
             _return_freed_memory()
         self._reset()
         self._baseline = self._peak_bytes()
+        self._code_baseline = self._code_bytes()
 
     def take(self) -> int:
         """The growth of the peak since construction or the last call."""
         growth = self._peak_bytes() - self._baseline
         self._reset()
         return growth
+
+    def code_growth(self) -> int:
+        """The part of the growth that is library code, paged in on first use."""
+        return self._code_bytes() - self._code_baseline
 
     def _reset(self) -> None:
         if self._on_gpu:
@@ -38,10 +41,15 @@ class PeakMeter:
             Path("/proc/self/clear_refs").write_text("5")
 
     def _peak_bytes(self) -> int:
-        if self._on_gpu:
-            return torch.cuda.max_memory_allocated()
-        status = Path("/proc/self/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        return torch.cuda.max_memory_allocated() if self._on_gpu else _status_bytes("VmHWM")
+
+    def _code_bytes(self) -> int:
+        return 0 if self._on_gpu else _status_bytes("RssFile")
+
+
+def _status_bytes(key: str) -> int:
+    status = Path("/proc/self/status").read_text()
+    return int(status.split(f"{key}:")[1].split()[0]) * 1024
 
 
 def _return_freed_memory() -> None:

@@ -10,7 +10,6 @@ import sys
 
 import torch
 
-from benchmarks.contenders import CONTENDERS
 from benchmarks.errors import BenchmarkError
 from benchmarks.jobs import Launcher, launcher_size
 from benchmarks.link import LinkUnavailable
@@ -37,8 +36,7 @@ def _race(options: argparse.Namespace) -> None:
         report.note("skipped the memory pass: on the CPU it takes Linux with glibc")
         options.memory = False
     cases = schedule(options, report.note)
-    packages = {CONTENDERS[name].package for case in cases for name in case.contenders}
-    launcher = Launcher(options.device, sorted(filter(None, packages)))
+    launcher = Launcher(options.device, {name for case in cases for name in case.contenders})
     report.prepare()
     for case in cases:
         setup = Setup(case, torch.device(options.device), options.bucket_cap_mb)

@@ -23,8 +23,9 @@ class Sample:
     losses: list[float]
     bytes_per_step: float | None
     step_ms: list[float] = field(default_factory=list)
-    startup_peak_bytes: int | None = None
-    steady_peak_bytes: int | None = None
+    startup_peak_bytes: int = 0
+    steady_peak_bytes: int = 0
+    code_bytes: int = 0
 
 
 class Rank:
@@ -47,28 +48,18 @@ class Rank:
         return self._run(1 + self._setup.case.steps)
 
     def measure_memory(self) -> Sample:
-        """Measures the peak up to the end of the first step, and then over two more steps."""
-        rehearsal = self._rehearse()
+        """Measures the peak over construction and the first step, and then over two more."""
         meter = PeakMeter(self._setup.device)
         first = self.start()
         startup_peak_bytes = meter.take()
-        later = self._run(2)
-        steady_peak_bytes = meter.take()
-        del rehearsal  # freed any sooner, it would offset some of the growth
+        steady = self._run(2)  # DDP reaches its peak only in the third step
         return Sample(
-            first.losses + later.losses,
-            later.bytes_per_step,
+            first.losses + steady.losses,
+            steady.bytes_per_step,
             startup_peak_bytes=startup_peak_bytes,
-            steady_peak_bytes=steady_peak_bytes,
+            steady_peak_bytes=meter.take(),
+            code_bytes=meter.code_growth(),
         )
-
-    def _rehearse(self) -> Trainer:
-        """Trains a tiny model, so that code loaded on first use does not count as growth."""
-        shape, device = SHAPES["tiny"], self._setup.device
-        trainer = self._build(build_model(shape, device), self._setup)
-        trainer.step([make_batch(shape, 16, seed=0).to(device)] * self._setup.case.micro_batches)
-        trainer.settle()
-        return trainer
 
     def _run(self, steps: int) -> Sample:
         data = [self._next_batches() for _ in range(steps)]

@@ -23,7 +23,8 @@ class Entry:
     bytes_per_step: float | None = None  # sent by the average rank
     peak_model_sizes: float | None = None  # the worst rank, from before the model is built
     startup_peak_model_sizes: float | None = None  # construction and the first step
-    steady_peak_model_sizes: float | None = None  # the steps after that
+    steady_peak_model_sizes: float | None = None  # the next two steps
+    code_model_sizes: float | None = None  # library code, which the peaks include
     losses: dict[str, list[list[float]]] = field(default_factory=dict)  # by pass, step and rank
 
     def add_losses(self, pass_name: str, samples: list[Sample]) -> None:
@@ -42,10 +43,11 @@ class Entry:
 
     def add_memory(self, samples: list[Sample], model_bytes: int) -> None:
         self.add_losses("memory", samples)
-        startup = max(sample.startup_peak_bytes or 0 for sample in samples) / model_bytes
-        steady = max(sample.steady_peak_bytes or 0 for sample in samples) / model_bytes
+        startup = max(sample.startup_peak_bytes for sample in samples) / model_bytes
+        steady = max(sample.steady_peak_bytes for sample in samples) / model_bytes
         self.startup_peak_model_sizes, self.steady_peak_model_sizes = startup, steady
         self.peak_model_sizes = max(startup, steady)
+        self.code_model_sizes = max(sample.code_bytes for sample in samples) / model_bytes
         if self.bytes_per_step is None:
             self.bytes_per_step = _mean_traffic(samples)
 

@@ -10,6 +10,7 @@ ms: the median step. quartiles: the middle half of the steps lies between them.
 speed: the fastest peer's median divided by this one. MB sent: by the average rank in a step.
 peak: growth of the worst rank's peak memory in model sizes, from before the model is built;
   "start" covers construction and the first step, "steady" the next two steps.
+code: the part of the peak that is library code paged in on first use, whatever the model.
 loss gap: the largest relative difference from the first row, over all steps and ranks."""
 
 
@@ -40,6 +41,7 @@ def _cells(result: Result, name: str) -> dict[str, str]:
         "MB sent": _number(None if sent is None else sent / 1e6, ".2f"),
         "peak, start": _number(entry.startup_peak_model_sizes, ".2f"),
         "peak, steady": _number(entry.steady_peak_model_sizes, ".2f"),
+        "code": _number(entry.code_model_sizes or None, ".2f"),
         "loss": f"{statistics.mean(last_losses):.4f}" if learns else "",
         "loss gap": f"{result.loss_gap(name):.0e}" if name in learners[1:] else "",
     }
