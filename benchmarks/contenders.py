@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
 
@@ -32,6 +31,8 @@ def _ddp(model: Transformer, setup: Setup) -> Trainer:
 
 
 def _torch_zero(model: Transformer, setup: Setup) -> Trainer:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     # overlap_with_ddp is left off: it updates during backward, which rules out clipping.
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), AdamW, parameters_as_bucket_view=True, **setup.adamw_options
@@ -119,7 +120,9 @@ class Contender:
 CONTENDERS = {
     "plain": Contender("plain AdamW", "peer", _plain),
     "ddp": Contender("DDP + AdamW", "peer", _ddp),
-    "torch-zero": Contender("torch ZeRO", "peer", _torch_zero),
+    "torch-zero": Contender(
+        "torch ZeRO", "peer", _torch_zero, imports=("torch.distributed.optim",)
+    ),
     "fairscale": Contender(
         "fairscale OSS", "peer", _fairscale, "fairscale", ("fairscale.nn", "fairscale.optim")
     ),

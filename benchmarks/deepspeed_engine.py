@@ -31,7 +31,11 @@ class DeepSpeedEngine:
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_accumulation_steps": setup.case.micro_batches,
                 "gradient_clipping": MAX_GRAD_NORM,
-                "zero_optimization": {"stage": 1, "overlap_comm": on_gpu},
+                "zero_optimization": {
+                    "stage": 1,
+                    "overlap_comm": on_gpu,
+                    "contiguous_gradients": on_gpu,  # on the CPU its extra copy only costs time
+                },
             },
         )
 

@@ -10,7 +10,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.rank import Sample
 
 # Summing in another order moves a loss far less than this, and a missed update far more.
-LOSS_TOLERANCE = 2e-4
+LOSS_TOLERANCE = 1e-4
 
 
 @dataclass
