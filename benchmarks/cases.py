@@ -53,7 +53,7 @@ DEFAULT_CASES = (
     Case("fused", fused=True, rounds=4, steps=4),
     Case("small-tensors", model="deep", steps=4),
     Case("slow-link", tokens=128, link_mbit=2000, rounds=2, steps=2),
-    Case("compute-heavy", tokens=512, rounds=2, steps=2),
+    Case("compute-heavy", tokens=384, rounds=2, steps=2),
     Case("one-process", ranks=1, rounds=8, steps=5, contenders=("plain", "ours")),
     _memory_case("memory"),
     _memory_case("memory-accumulate", micro_batches=2),

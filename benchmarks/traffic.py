@@ -2,6 +2,7 @@
 
 import os
 import socket
+import stat
 import struct
 import sys
 
@@ -19,6 +20,8 @@ def tcp_bytes_sent() -> int | None:
     total = 0
     for descriptor in os.listdir("/proc/self/fd"):
         try:
+            if not stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode):
+                continue  # fromfd would fail, and leak its duplicate
             with socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as duplicate:
                 info = duplicate.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _COUNTERS.size)
         except OSError:  # closed by now, or not a TCP socket
