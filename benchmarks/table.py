@@ -16,7 +16,7 @@ loss gap: the largest relative difference from the first row, over all steps and
 
 def format_table(result: Result) -> str:
     rows = [_cells(result, name) for name in result.entries]
-    columns = []
+    columns: list[list[str]] = []
     for heading in rows[0]:
         cells = [row[heading] for row in rows]
         if any(cells):
