@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -59,6 +60,7 @@ def init_group(backend="gloo"):
 
 
 def _rank_main(rank, size, folder, backend, payload):
+    gc.freeze()  # else each collection copies the server's whole heap into this process
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

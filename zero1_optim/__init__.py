@@ -1,1 +1,14 @@
 """A sharded optimizer for PyTorch that leaves the training loop as it is."""
+
+from .memory import estimate_memory
+from .optimizer import ShardedAdamW, ShardedOptimizer, sharded
+from .world import World, init_distributed
+
+__all__ = [
+    "ShardedAdamW",
+    "ShardedOptimizer",
+    "World",
+    "estimate_memory",
+    "init_distributed",
+    "sharded",
+]

@@ -1,0 +1,179 @@
+"""Every private name of torch that the package uses, so that an upgrade breaks one file only."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils import _foreach_utils
+
+# Kernels over lists of tensors.
+
+foreach_copy_ = torch._foreach_copy_
+foreach_mul = torch._foreach_mul
+foreach_norm: Any = torch._foreach_norm
+flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
+unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = torch._utils._unflatten_dense_tensors
+
+_aten = torch.ops.aten
+FOREACH_NORM = _aten._foreach_norm.Scalar
+FOREACH_MUL_ = (_aten._foreach_mul_.Scalar, _aten._foreach_mul_.Tensor)
+FOREACH_DIV_ = (_aten._foreach_div_.Scalar, _aten._foreach_div_.Tensor)
+FOREACH_ZERO_ = _aten._foreach_zero_.default
+UNSCALE_ = _aten._amp_foreach_non_finite_check_and_unscale_.default
+
+# Tensor subclasses.
+
+make_wrapper_subclass: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
+
+
+def allow_foreach(cls: type) -> None:
+    """Lets ``clip_grad_norm_`` pass all gradients of this class in one call."""
+    _foreach_utils._foreach_supported_types.append(cls)  # type: ignore[arg-type]
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return any(cls.__name__ == "DTensor" for cls in type(tensor).__mro__)
+
+
+def write_count(tensors: Iterable[Tensor]) -> int:
+    """Grows with every in-place write that autograd can see."""
+    return sum([tensor._version for tensor in tensors])
+
+
+def identity(tensor: Tensor) -> int:
+    """Changes when ``swap_tensors`` puts another tensor, without our hooks, behind the object."""
+    return tensor._cdata
+
+
+# Autograd.
+
+
+def queue_callback(callback: Callable[[], None]) -> None:
+    """Runs ``callback`` when the backward now running ends without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()  # type: ignore[attr-defined]
+
+
+def gradient_hook_count(param: Tensor) -> int:
+    return len(param._post_accumulate_grad_hooks or ())
+
+
+# Optimizers and modules.
+
+
+def bare_step(optimizer: Optimizer) -> Callable[..., Any]:
+    """The class's ``step`` without the wrapper that fires the global step hooks."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def optimizer_hooks(optimizer: Optimizer, event: str) -> list[Callable[..., Any]]:
+    """The hooks for ``[load_]state_dict_pre`` or ``[load_]state_dict_post``."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
+    return module._parameters.values()
+
+
+def child_modules(module: nn.Module) -> Iterable[nn.Module | None]:
+    return vars(module).get("_modules", {}).values()  # the module may be half built
+
+
+# Unlike torch.compiler.disable, this does not import the compiler until it is called.
+never_compile: Any = torch._disable_dynamo
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is the wrapper that ``torch.compile`` returns."""
+    return "_orig_mod" in module._modules
+
+
+# Process groups.
+
+
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def group_timeout(group: dist.ProcessGroup) -> timedelta:
+    for device in group._device_types:
+        options = getattr(group._get_backend(device), "options", None)
+        if options is not None:
+            return options._timeout
+    return dist.default_pg_timeout
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    if device.type not in [known.type for known in group._device_types]:
+        return None
+    return group._get_backend(device).name().lower()
+
+
+def collectives_started(reference: "weakref.ref[dist.ProcessGroup]") -> int | None:
+    """How many operations this rank has started on a group, if the backend counts them."""
+    group = reference()
+    if group is None:
+        return None
+    try:
+        backends = {id(b): b for b in map(group._get_backend, group._device_types)}
+        return sum(b._get_sequence_number_for_group() for b in backends.values())  # type: ignore
+    except RuntimeError:
+        return None
+
+
+def private_nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def single_tensor_collectives(backend: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """A backend's reduce-scatter and all-gather, under the names that this torch gives them."""
+    return (
+        getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base,
+        getattr(backend, "all_gather_single", None) or backend._allgather_base,
+    )
+
+
+# DistributedDataParallel and Join.
+
+
+def ddp_parameters(ddp: Any) -> list[Tensor]:
+    """The parameters that DDP reduces: those that were trainable when it was built."""
+    ignored = set(map(id, ddp_ignored_parameters(ddp)))
+    params = [p for p in ddp.module.parameters() if p.requires_grad and id(p) not in ignored]
+    if len(params) == ddp._get_ddp_logging_data().get("num_parameter_tensors", len(params)):
+        return params + list(ddp._delay_all_reduce_params)
+    # Exact, but allocates a copy of the buckets.
+    return [p for bucket in ddp.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()]
+
+
+def ddp_ignored_parameters(ddp: Any) -> list[Tensor]:
+    names = set(getattr(ddp.module, "_ddp_params_and_buffers_to_ignore", ()))
+    return [p for name, p in ddp.module.named_parameters() if name in names]
+
+
+def ddp_reduces_in_its_own_way(ddp: Any) -> bool:
+    """Whether taking DDP's reduction over would change the result."""
+    return bool(
+        ddp.static_graph
+        or ddp._get_ddp_logging_data().get("comm_hook")
+        or ddp._delay_all_reduce_params
+        or getattr(ddp, "_use_python_reducer", False)
+    )
+
+
+def join_config(joinable: Any) -> Any:
+    """Has ``enable`` and ``is_first_joinable``."""
+    return joinable._join_config

@@ -1,0 +1,165 @@
+"""Checks that all ranks train the same thing, and says what differs when they do not."""
+
+import dataclasses
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _torch
+from .base import Base
+from .comm.team import Team
+from .options import Options
+from .parameters import Groups, Parameters, hyperparameters
+
+_AWAITED = "the comparison of the ranks' optimizers"
+_SAME_MODEL = "build the same model on every rank, and pass its parameters in the same order"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def live_modules() -> list[nn.Module]:
+    """An optimizer is given tensors only; the modules around them are found on the heap."""
+    return [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+
+
+def find_names(params: Parameters, modules: list[nn.Module]) -> list[str | None]:
+    """Names the parameters, which tells two orders of equal shapes apart."""
+    children = {id(child) for module in modules for child in _torch.child_modules(module)}
+    models = []
+    for module in modules:
+        if id(module) not in children and "_parameters" in vars(module):
+            named = nn.Module.named_parameters(module)
+            models.append({id(p): name for name, p in named if id(p) in params.numbers})
+    names: dict[int, str] = {}
+    for model in sorted(models, key=lambda model: (len(model), list(model.values()))):
+        names.update(model)  # the model that holds most of the parameters has the last word
+    return [given or names.get(key) for given, key in zip(params.names, params.numbers)]
+
+
+def show_hyperparameters(groups: Groups) -> list[dict[str, str]]:
+    return [{key: _show(value) for key, value in hyperparameters(g).items()} for g in groups]
+
+
+def _show(value: Any) -> str:
+    """Text that is equal on ranks where the value is, without waiting for a device."""
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_show, value))})"
+    if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str | torch.dtype):
+        return repr(value)
+    return f"a {type(value).__name__}"
+
+
+def check_setup(
+    team: Team,
+    base: Base,
+    options: Options,
+    params: Parameters,
+    names: list[str | None],
+    with_hyperparameters: bool,
+) -> None:
+    """All ranks call this together, and all raise the same error."""
+    settings = {"the optimizer class": base.name}
+    for field in dataclasses.fields(options):
+        if field.name not in ("process_group", "timeout"):
+            value = getattr(options, field.name)
+            settings[field.name] = _show(float(value) if isinstance(value, int) else value)
+    mine = {
+        "settings": settings,
+        "count": f"{len(params)} parameters in groups of {[len(g['params']) for g in params.groups]}",
+        "params": [
+            [f"shape {tuple(shape)}", spec.kind, f"requires_grad={spec.trainable}"]
+            for shape, spec in zip(params.shapes, params.specs())
+        ],
+        "names": names,
+        "groups": show_hyperparameters(params.groups) if with_hyperparameters else [],
+    }
+    if not team.gate.same(mine, _AWAITED):
+        first, *others = team.gate.share(mine, _AWAITED)
+        for rank, other in enumerate(others, 1):
+            for what, theirs, ours, remedy in _differences(other, first):
+                raise ValueError(_sentence(team, rank, what, theirs, ours, remedy))
+
+
+def hyperparameter_difference(team: Team, groups: Groups) -> str | None:
+    first, *others = team.gate.share(show_hyperparameters(groups), _AWAITED)
+    for rank, other in enumerate(others, 1):
+        for difference in _group_differences(other, first):
+            return _sentence(team, rank, *difference)
+    return None
+
+
+def weight_difference(team: Team, params: Parameters) -> str | None:
+    sums = [int(checksum) for checksum in list(map(_checksum, params.tensors))]
+    if team.gate.same(sums, _AWAITED):
+        return None
+    first, *others = team.gate.share(sums, _AWAITED)
+    rank, number = next(
+        (rank, number)
+        for rank, other in enumerate(others, 1)
+        for number in range(len(sums))
+        if other[number] != first[number]
+    )
+    return (
+        f"{params.label(number)} holds other values on {team.watch.name([rank])} than on "
+        f"{team.watch.name([0])}; load or edit weights alike on every rank, or do so before "
+        "building the optimizer, which copies the first rank's"
+    )
+
+
+def gradient_difference(team: Team, params: Parameters, stepping: list[bool] | None) -> str:
+    shared = team.gate.share(stepping, _AWAITED)
+    masks = {rank: mask for rank, mask in enumerate(shared) if mask is not None}
+    number = next(i for i in range(len(params)) if len({mask[i] for mask in masks.values()}) > 1)
+    having = team.watch.name(rank for rank, mask in masks.items() if mask[number])
+    lacking = team.watch.name(rank for rank, mask in masks.items() if not mask[number])
+    return (
+        f"{params.label(number)} has a gradient on {having} but none on {lacking}; the ranks would "
+        "take different steps. Set a gradient to None on all ranks or on none"
+    )
+
+
+def _checksum(param: Tensor) -> Tensor:
+    """Integer sums wrap around, and are the same in any order."""
+    flat = param.detach().reshape(-1).contiguous()
+    dtype = _INTEGERS.get(flat.element_size(), torch.int32)
+    return flat.view(dtype).sum(dtype=dtype)
+
+
+def _sentence(team: Team, rank: int, what: str, theirs: str, ours: str, remedy: str) -> str:
+    name = team.watch.name
+    return f"{what} {theirs} on {name([rank])} but {ours} on {name([0])}; {remedy}"
+
+
+def _differences(other: dict[str, Any], first: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    for name, value in first["settings"].items():
+        if other["settings"][name] != value:
+            yield f"{name} is", other["settings"][name], value, "pass the same on every rank"
+    if other["count"] != first["count"]:
+        yield "the optimizer has", other["count"], first["count"], _SAME_MODEL
+    for number, pair in enumerate(zip(other["params"], first["params"])):
+        for theirs, ours in zip(*pair):
+            if theirs != ours:
+                yield f"parameter {number} has", theirs, ours, _SAME_MODEL
+    for number, (theirs, ours) in enumerate(zip(other["names"], first["names"])):
+        # One rank may hold the model inside a wrapper of its own.
+        if (
+            theirs
+            and ours
+            and not (f".{theirs}".endswith(f".{ours}") or ours.endswith(f".{theirs}"))
+        ):
+            yield f"parameter {number} is", repr(theirs), repr(ours), _SAME_MODEL
+    yield from _group_differences(other["groups"], first["groups"])
+
+
+def _group_differences(
+    other: list[dict[str, str]], first: list[dict[str, str]]
+) -> Iterator[tuple[str, str, str, str]]:
+    for index, (theirs, ours) in enumerate(zip(other, first)):
+        for key in {**ours, **theirs}:
+            if theirs.get(key) != ours.get(key):
+                values = theirs.get(key, "unset"), ours.get(key, "unset")
+                yield f"{key} of group {index} is", *values, "use the same value on every rank"

@@ -1,0 +1,155 @@
+"""The optimizer class that the user chose: how to build one, and how it may be divided."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .parameters import Groups, hyperparameters
+from .probe import Coupling, probe
+
+
+def _torch_classes(*names: str) -> tuple[type, ...]:
+    return tuple(getattr(torch.optim, name) for name in names if hasattr(torch.optim, name))
+
+
+# Matched by exact class: a subclass may add a norm.
+_ELEMENTWISE = _torch_classes(
+    *"Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()
+)
+_WHOLE_TENSORS = _torch_classes("Adafactor", "Muon", "SparseAdam")
+# These quantise by blocks, but leave tensors as small as the probe's alone.
+_BLOCKWISE_PACKAGES = ("bitsandbytes", "torchao")
+
+
+class Base:
+    """Builds optimizers of the user's class, with the user's arguments, over any tensors.
+
+    For an optimizer that exists, the constructor's arguments are not known. ``arguments`` are then
+    its defaults, and ``attributes`` whatever else it holds.
+    """
+
+    def __init__(
+        self,
+        cls: type[Optimizer],
+        arguments: dict[str, Any],
+        attributes: dict[str, Any] | None = None,
+    ) -> None:
+        if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
+            raise TypeError(
+                f"base_cls must be a subclass of torch.optim.Optimizer, such as torch.optim.AdamW, "
+                f"not {cls!r}; for an optimizer that exists, use ShardedOptimizer.from_optimizer"
+            )
+        self.cls, self.arguments, self.attributes = cls, arguments, attributes
+        self.name = cls.__name__
+        # Only torch's own are known to keep nothing between calls but the state that we lend them.
+        self.elementwise = cls in _ELEMENTWISE
+        self.from_torch = issubclass(cls, _ELEMENTWISE + _WHOLE_TENSORS)
+        self.given: Groups = []  # each group's options as the user wrote them
+
+    def construct(self, groups: Groups) -> Optimizer:
+        if self.attributes is None:
+            return self.cls(groups, **self.arguments)
+        optimizer = object.__new__(self.cls)
+        Optimizer.__init__(optimizer, groups, dict(self.arguments))
+        vars(optimizer).update({key: copy.copy(value) for key, value in self.attributes.items()})
+        return optimizer
+
+    def build(self, tensors: Sequence[Sequence[Tensor]]) -> Optimizer:
+        """An optimizer with one group for each list of tensors."""
+        given = self.given + [{}] * (len(tensors) - len(self.given))
+        optimizer = self.construct([{**o, "params": list(ts)} for o, ts in zip(given, tensors)])
+        if [len(g["params"]) for g in optimizer.param_groups] != list(map(len, tensors)):
+            raise ValueError(
+                f"{self.name} regroups the parameters that it is given, so its groups cannot stand "
+                "for yours; pass it the groups that it would make"
+            )
+        return optimizer
+
+    def sketch(
+        self, groups: Groups, dtype_of: Callable[[torch.dtype], torch.dtype]
+    ) -> tuple[Optimizer, dict[Tensor, Tensor]]:
+        """An optimizer over tiny stand-ins for the parameters, and each parameter's stand-in.
+
+        The class's own code then resolves options and packs or casts state, at no cost in memory.
+        """
+        stand_ins = {
+            p: torch.zeros(
+                [min(n, 2) for n in p.shape],
+                dtype=dtype_of(p.dtype),
+                device=p.device,
+                requires_grad=p.requires_grad,
+            )
+            for group in groups
+            for p in group["params"]
+        }
+        return self.build([[stand_ins[p] for p in g["params"]] for g in groups]), stand_ins
+
+    def choose_partition(self, wanted: str, groups: Groups) -> str:
+        """Returns "elements" or "tensors", or refuses a class that cannot be divided so."""
+        coupling = self._coupling(groups)
+        if coupling is Coupling.MODEL:
+            raise ValueError(
+                f"{self.name} cannot be sharded: its step depends on the whole model, through sums "
+                "over all parameters or by evaluating the closure. Use it as a plain optimizer "
+                "under DistributedDataParallel, or switch off the option that couples parameters, "
+                "such as built-in gradient clipping"
+            )
+        if wanted == "elements" and coupling is Coupling.TENSOR:
+            raise ValueError(
+                f'{self.name} needs whole tensors, so partition="elements" would change its '
+                'result; use partition="tensors" or "auto"'
+            )
+        if wanted == "auto":
+            return "elements" if self.elementwise else "tensors"
+        return wanted
+
+    def _coupling(self, groups: Groups) -> Coupling:
+        if self.elementwise:
+            return Coupling.NONE
+        if self.cls in _WHOLE_TENSORS:
+            return Coupling.TENSOR
+        closure = inspect.signature(self.cls.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            return Coupling.MODEL
+        blockwise = self.cls.__module__.startswith(_BLOCKWISE_PACKAGES)
+        found: dict[str, Coupling] = {}
+        for options, group in zip(self.given, groups):
+            # A class may pick its algorithm by group, but hardly by the value of a float.
+            kind = repr({k: v for k, v in options.items() if isinstance(v, bool | str)})
+            if group["params"] and kind not in found:
+                found[kind] = probe(self.construct, options, group["params"][0])
+        return max([Coupling.TENSOR if blockwise else Coupling.NONE, *found.values()])
+
+
+def cloned_base(optimizer: Optimizer) -> Base:
+    return Base(type(optimizer), dict(optimizer.defaults), _own_attributes(optimizer))
+
+
+def copy_scalar_attributes(source: Optimizer, target: Optimizer) -> None:
+    """Some classes count steps in an attribute."""
+    attributes = _own_attributes(source).items()
+    vars(target).update({k: v for k, v in attributes if isinstance(v, int | float | str)})
+
+
+def _own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    standard = {*vars(Optimizer([{"params": []}], {})), "step"}  # a scheduler patches step
+    return {key: value for key, value in vars(optimizer).items() if key not in standard}
+
+
+def resolve_options(base: Base, groups: Groups, first: int) -> dict[str, Any]:
+    """Fills in the class's defaults in the groups from ``first`` on, and returns the defaults."""
+    base.given[first:] = map(hyperparameters, groups[first:])
+    sketch, _ = base.sketch(groups, lambda dtype: dtype)
+    if any(group.get("differentiable") for group in sketch.param_groups):
+        raise ValueError(
+            f"{base.name} with differentiable=True cannot be sharded, as autograd cannot follow a "
+            "step that other ranks take; use the plain optimizer"
+        )
+    for group, resolved in zip(groups[first:], sketch.param_groups[first:]):
+        group.update(hyperparameters(resolved))
+    return sketch.defaults

@@ -1,0 +1,1 @@
+"""How ranks talk: the private link, the gate, the side channel and the transports."""

@@ -1,0 +1,153 @@
+"""Point-to-point messages over a private gloo group, and the threads that wait for them.
+
+A gloo send or receive cannot be polled or interrupted, and one that times out closes every
+connection of its group. So only `Worker` threads wait on gloo, without a limit, and the
+caller's thread waits on their futures.
+"""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+Messages = Iterable[tuple[int, Tensor]]
+Posted = list[tuple[int, Any]]
+
+FOREVER = timedelta(days=3650)
+GATE_TAG, NOTICE_TAG, REPLY_TAG, _UNUSED_TAG, FIRST_MEMBER_TAG = range(5)
+
+
+class PeerLost(Exception):
+    def __init__(self, peer: int) -> None:
+        super().__init__(f"lost the connection to rank {peer}")
+        self.peer = peer
+
+
+def private_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """A gloo group that only its members know of, so the user's traffic never meets ours."""
+    try:
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"rank {rank} could not connect to the other ranks over gloo. Every rank of the "
+            "process group must build the ShardedOptimizer. If all do, gloo may have picked the "
+            "wrong network interface: set GLOO_SOCKET_IFNAME to one that reaches the other hosts"
+        ) from error
+
+
+class Link:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self.rank, self.size = rank, size
+        self.peers = [(rank + shift) % size for shift in range(1, size)]
+        self.awaited: dict[int, int] = {}  # the peer that each thread is blocked on
+        self.gloo = private_gloo(store, rank, size, timeout)
+
+    def post(self, tag: int, sends: Messages = (), receives: Messages = ()) -> Posted:
+        """Starts messages. Those between two ranks with one tag pair up in order."""
+        if self.gloo is None:
+            raise PeerLost(self.peers[0])
+        posted = []
+        for start, messages in ((self.gloo.recv, receives), (self.gloo.send, sends)):
+            for peer, tensor in messages:
+                if tensor.numel():
+                    try:
+                        posted.append((peer, start([tensor], peer, tag)))
+                    except RuntimeError as error:
+                        raise PeerLost(peer) from error
+        return posted
+
+    def finish(self, posted: Posted, limit: timedelta = FOREVER) -> None:
+        thread = threading.get_ident()
+        try:
+            for peer, work in posted:
+                self.awaited[thread] = peer
+                work.wait(limit)
+        except RuntimeError as error:
+            raise PeerLost(peer) from error
+        finally:
+            self.awaited.pop(thread, None)
+        posted.clear()  # the work objects keep their tensors alive
+
+    def exchange(self, tag: int, sends: Messages = (), receives: Messages = ()) -> None:
+        self.finish(self.post(tag, sends, receives))
+
+    def receive_any(self, tag: int, tensor: Tensor) -> None:
+        self.gloo.recv_anysource([tensor], tag).wait(FOREVER)
+
+    def combine(self, tag: int, tensor: Tensor, op: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """All-reduces a small tensor in about log2(size) rounds, to the same bits on every rank."""
+        core = 1 << (self.size.bit_length() - 1)  # the ranks beyond it go through a partner
+        other = torch.empty_like(tensor)
+        if self.rank >= core:
+            self.exchange(tag, [(self.rank - core, tensor)], [(self.rank - core, other)])
+            return other
+        guests = range(self.rank + core, self.size, core)
+        for guest in guests:
+            self.exchange(tag, receives=[(guest, other)])
+            tensor = op(tensor, other)
+        for bit in range(core.bit_length() - 1):
+            partner = self.rank ^ (1 << bit)
+            self.exchange(tag, [(partner, tensor)], [(partner, other)])
+            tensor = op(tensor, other)
+        self.exchange(tag, [(guest, tensor) for guest in guests])
+        return tensor
+
+    def close(self) -> None:
+        """Closes every connection, which ends the waits on them here and on the peers."""
+        gloo, self.gloo = self.gloo, None
+        if gloo is not None:
+            with contextlib.suppress(RuntimeError):  # gloo's only way to hang up is a time-out
+                work = gloo.recv_anysource([host_bytes(1)], _UNUSED_TAG)
+                work.wait(timedelta(milliseconds=1))
+
+
+def host_bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+def to_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    return tensor.numpy().tobytes()
+
+
+class Worker:
+    """A thread that runs jobs in order. Unlike an executor's, it never holds up the exit."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()  # safe to fill from a finalizer
+        self._thread = threading.Thread(target=self._run, name=f"zero1-{name}", daemon=True)
+        self._thread.start()
+
+    def submit(self, function: Callable[..., T], *args: Any) -> "Future[T]":
+        future: Future[T] = Future()
+        self._jobs.put([future, function, args])
+        return future
+
+    def stop(self, seconds: float = 2) -> None:
+        self._jobs.put(None)
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+
+    def _run(self) -> None:
+        torch.set_grad_enabled(False)
+        jobs: Iterator[list[Any]] = iter(self._jobs.get, None)
+        for job in jobs:
+            future = job.pop(0)
+            try:
+                result = job[0](*job[1])
+                job.clear()  # whoever waits may count on the job's buffers being free
+                future.set_result(result)
+            except Exception as error:
+                future.set_exception(error)
+            future = result = None

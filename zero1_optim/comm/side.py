@@ -1,0 +1,162 @@
+"""The side channel: one rank asks, and a thread on another answers, whatever that rank is doing."""
+
+import contextlib
+import json
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import codec
+from .link import (
+    NOTICE_TAG,
+    REPLY_TAG,
+    Link,
+    PeerLost,
+    Posted,
+    Worker,
+    host_bytes,
+    to_bytes,
+    to_tensor,
+)
+
+NOTICE_BYTES = 8192
+MAX_ITEMS = 512  # parameter numbers that are sure to fit one notice
+
+Service = Callable[..., contextlib.AbstractContextManager[Any]]
+
+
+class Refusal(Exception):
+    """A peer could not answer; the message is the peer's."""
+
+
+class HostCopier:
+    """Copies accelerator tensors to the host for the responder.
+
+    The device's own stream may be stuck behind a collective that waits for the very rank that
+    asks. So copies run on a stream that waits only for the last `mark`.
+    """
+
+    def __init__(self) -> None:
+        self._marks: dict[torch.device, Any] = {}
+
+    def mark(self, devices: Iterable[torch.device]) -> None:
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                stream = torch.get_device_module(device).current_stream(device)
+                self._marks[device] = stream.record_event()
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        if tensor.device not in self._marks:
+            return tensor.cpu().contiguous()
+        module = torch.get_device_module(tensor.device)
+        stream = module.Stream(tensor.device)
+        stream.wait_event(self._marks[tensor.device])
+        with module.stream(stream):
+            return tensor.cpu().contiguous()
+
+
+class SideChannel:
+    """Carries *notices*, which get no answer, and *requests*, which a service answers."""
+
+    def __init__(self, link: Link) -> None:
+        self.handlers: dict[str, Callable[..., None]] = {"request": self._answer, "stop": self.stop}
+        self.services: dict[str, Service] = {}  # each yields its answer, and may lock meanwhile
+        self.copier = HostCopier()
+        self.worker = Worker("side")
+        self._link = link
+        self._open = True
+        # gloo drops a send whose work object dies. Few notices to one peer are ever under way.
+        self._sent: dict[int, deque[Posted]] = defaultdict(lambda: deque(maxlen=64))
+        self._responder = threading.Thread(target=self._respond, name="zero1-answer", daemon=True)
+
+    def start(self) -> None:
+        self._responder.start()
+
+    def notify(self, peers: Iterable[int], kind: str, **fields: Any) -> list[int]:
+        """Sends a notice without waiting for it to leave. Returns the peers known to be gone."""
+        frame = self._frame(kind, fields)
+        lost = []
+        for peer in peers:
+            try:
+                self._sent[peer].append(self._link.post(NOTICE_TAG, [(peer, frame)]))
+            except PeerLost:
+                lost.append(peer)
+        return lost
+
+    def request(self, peer: int, service: str, **fields: Any) -> "Future[Any]":
+        frame = self._frame("request", {"service": service, **fields})
+        return self.worker.submit(self._ask, peer, frame)
+
+    def stop(self, sender: int | None = None) -> None:
+        """Ends the responder after the notice that it is handling, or after the next one."""
+        self._open = False
+
+    def flush(self) -> None:
+        """Lets the last notices leave. Only for a link about to close: a time-out closes it."""
+        for queued in list(self._sent.values()):
+            while queued:
+                with contextlib.suppress(PeerLost, IndexError):
+                    self._link.finish(queued.popleft(), timedelta(seconds=1))
+
+    def join(self, seconds: float) -> None:
+        if self._responder is not threading.current_thread():
+            self._responder.join(seconds)
+
+    def _frame(self, kind: str, fields: dict[str, Any]) -> Tensor:
+        data = json.dumps({"kind": kind, "sender": self._link.rank, **fields}).encode() + b"\0"
+        assert len(data) <= NOTICE_BYTES
+        return to_tensor(data)
+
+    def _ask(self, peer: int, frame: Tensor) -> Any:
+        length = torch.empty(1, dtype=torch.int64)
+        self._link.exchange(NOTICE_TAG, [(peer, frame)])
+        self._link.exchange(REPLY_TAG, receives=[(peer, length)])
+        header = host_bytes(int(length))
+        self._link.exchange(REPLY_TAG, receives=[(peer, header)])
+        reply = json.loads(to_bytes(header))
+        if "refusal" in reply:
+            raise Refusal(reply["refusal"])
+        tensors: list[Tensor] = []
+        value = codec.decode(reply["value"], tensors)
+        self._link.exchange(REPLY_TAG, receives=[(peer, tensor) for tensor in tensors])
+        return value
+
+    def _respond(self) -> None:
+        torch.set_grad_enabled(False)
+        while self._open:
+            frame = host_bytes(NOTICE_BYTES)
+            try:
+                self._link.receive_any(NOTICE_TAG, frame)
+            except (RuntimeError, AttributeError):  # the link was closed
+                return
+            with contextlib.suppress(PeerLost):
+                self._handle(**json.loads(to_bytes(frame).partition(b"\0")[0]))
+
+    def _handle(self, kind: str, **fields: Any) -> None:
+        self.handlers[kind](**fields)
+
+    def _answer(self, sender: int, service: str, **fields: Any) -> None:
+        with contextlib.ExitStack() as held:
+            tensors: list[Tensor] = []
+            try:
+                value = held.enter_context(self.services.get(service, _closed)(sender, **fields))
+                reply = {"value": codec.encode(value, tensors, "the state of parameter ")}
+            except Exception as error:
+                reply, tensors = {"refusal": str(error)}, []
+            header = to_tensor(json.dumps(reply).encode())
+            length = torch.tensor([len(header)])
+            self._link.exchange(REPLY_TAG, [(sender, length), (sender, header)])
+            for tensor in tensors:
+                self._link.exchange(REPLY_TAG, [(sender, self.copier.copy(tensor))])
+
+
+@contextlib.contextmanager
+def _closed(sender: int, **fields: Any) -> Iterator[None]:
+    raise Refusal("its optimizer was closed")
+    yield

@@ -1,0 +1,206 @@
+"""The ranks of one process group: what its optimizers share, and for how long.
+
+Each optimizer is a *member*. A rank that drops one goes on serving its state, because a peer may
+still call ``state_dict()``. Rank 0 counts the drops and releases the member after the last, so
+nothing depends on when a rank's garbage collector runs. The team ends with its last member.
+"""
+
+import contextlib
+import logging
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import Counter
+from datetime import timedelta
+from typing import Protocol
+
+import torch.distributed as dist
+
+from .. import _torch
+from .gate import SLOTS, Gate, Meeting, Point
+from .link import Link
+from .side import SideChannel
+from .watch import Watch
+
+_log = logging.getLogger("zero1_optim")
+_lock = threading.RLock()
+_teams: "weakref.WeakKeyDictionary[dist.ProcessGroup, Team]" = weakref.WeakKeyDictionary()
+
+
+class Member(Protocol):
+    def repair(self) -> None:
+        """Brings the member back in step with its peers. All ranks call this together."""
+
+    def finish_round(self) -> None:
+        """Completes the averaging of a backward pass. All ranks call this together."""
+
+    def begin_following(self) -> None:
+        """This rank has run out of inputs, under Join."""
+
+    def follow_step(self, meeting: Meeting) -> None:
+        """Takes part in a step of the other ranks, under Join."""
+
+    def release(self) -> None:
+        """Frees what the member kept for its peers."""
+
+
+def _store(group: dist.ProcessGroup) -> dist.Store:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a store may outlive an attempt
+    return dist.PrefixStore(f"zero1_optim/{attempt}", _torch.group_store(group))
+
+
+def all_arrive(group: dist.ProcessGroup, seconds: float) -> bool:
+    """Whether every rank calls this within ``seconds`` of the others. All get the same answer."""
+    store = _store(group)
+    turn = f"arrival/{store.add(f'arrivals/{group.rank()}', 1)}"
+    complete = store.add(f"{turn}/count", 1) == group.size()
+    deadline = time.monotonic() + seconds
+    while not (complete or store.check([turn]) or time.monotonic() > deadline):
+        time.sleep(0.01)
+    return store.compare_set(turn, "", "yes" if complete else "no") == b"yes"
+
+
+def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tuple["Team", int]:
+    """Adds a member to the group's team, which is made if need be. All ranks call this."""
+    store, rank = _store(group), group.rank()
+    number = store.add(f"members/{rank}", 1)
+    key = f"team of/{number}"
+    with _lock:
+        team = _teams.get(group)
+        if rank == 0:  # only rank 0 knows whether the team is just ending
+            if team is not None and team.members and team.watch.failure is None:
+                team.members[number] = member
+            store.set(key, str(team.number if team and number in team.members else number))
+    try:
+        store.wait([key], timeout)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"rank {dist.get_rank()} waited {timeout.total_seconds():g} s for the first rank of "
+            "the process group to build its ShardedOptimizer; every rank must build it"
+        ) from error
+    if team is None or team.number != int(store.get(key)):
+        team = _teams[group] = Team(group, store, number, member, timeout)
+    team.members[number] = member
+    team.watch.timeout_seconds = timeout.total_seconds()
+    return team, number
+
+
+class Team:
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        store: dist.Store,
+        number: int,
+        member: Member,
+        timeout: timedelta,
+    ) -> None:
+        self.number = number
+        self.members = {number: member}
+        self.store = dist.PrefixStore(f"team/{number}", store)
+        self.link = Link(self.store, group.rank(), group.size(), timeout)
+        self.side = SideChannel(self.link)
+        self.watch = Watch(self.link, self.side, group)
+        self.gate = Gate(self.link, self.watch, self._repair)
+        self._drops: Counter[int] = Counter()
+        self._ended = False
+        self.side.handlers.update(drop=self._on_drop, release=self._on_release, end=self._on_end)
+        self.side.start()
+        # Unlike atexit, this also runs in the children of multiprocessing, and only in this process.
+        self._at_exit = multiprocessing.util.Finalize(None, self._linger, exitpriority=10)
+
+    def flagged(self, flags: int) -> list[Member]:
+        members = sorted(self.members.copy().items())
+        return [member for number, member in members if flags >> number % SLOTS & 1]
+
+    def drop(self, number: int) -> None:
+        """Says that this rank is done with a member. Safe to call from a finalizer."""
+        self.side.worker.submit(self._announce_drop, number)
+
+    def await_release(self, number: int, seconds: float = 5) -> None:
+        deadline = time.monotonic() + seconds
+        while number in self.members and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if not self.members:
+            self.side.join(0 if self.watch.failure else seconds)
+
+    def _repair(self, flags: int) -> None:
+        for member in self.flagged(flags):
+            member.repair()
+
+    def _announce_drop(self, number: int) -> None:
+        if self.watch.failure is not None:  # no peer can be counted on any more
+            self._on_release(self.link.rank, number, last=False)
+            if not self.members:
+                self._end()
+        elif self.link.rank == 0:
+            self._on_drop(0, number)
+        else:
+            self.side.notify([0], "drop", number=number)
+
+    def _on_drop(self, sender: int, number: int) -> None:
+        with _lock:
+            self._drops[number] += 1
+            if self._drops[number] == self.link.size:
+                del self._drops[number]
+                last = len(self.members) == 1
+                self._on_release(0, number, last=False)
+                self.side.notify(self.link.peers, "release", number=number, last=last)
+
+    def _on_release(self, sender: int, number: int, last: bool) -> None:
+        if number in self.members:
+            self.members[number].release()
+            self.members.pop(number, None)
+        if last:
+            self.side.notify([0], "end")  # a responder wakes for a peer's notice only
+            self._end()
+
+    def _on_end(self, sender: int) -> None:
+        self._drops[0] += 1
+        if self._drops[0] == len(self.link.peers):
+            self._end()
+
+    def _linger(self) -> None:
+        """Serves the peers until they finish too, unless this rank is crashing or in their way."""
+        if self.watch.failure is None and not _crashing():
+            try:
+                if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.watch.is_ahead):
+                    self.side.notify(self.link.peers[:1], "stop")
+                    self.side.join(1)
+                else:
+                    self.watch.fail(
+                        f"{self.watch.name([self.link.rank])} has exited while other ranks wait "
+                        "for it in a collective"
+                    )
+            except RuntimeError as error:
+                if self.members:
+                    _log.error("%s", error)
+        self._end()
+        # A thread that wakes from gloo while the interpreter shuts down aborts the process.
+        self.side.join(0.2)
+
+    def _end(self) -> None:
+        with _lock:
+            if self._ended:
+                return
+            self._ended = True
+        self.side.stop()
+        self.side.flush()
+        self.link.close()
+        self.gate.worker.stop()
+        self.side.worker.stop()
+        for member in list(self.members.values()):
+            member.release()
+        self.members.clear()
+        with contextlib.suppress(AttributeError):
+            self._at_exit.cancel()
+
+
+def _crashing() -> bool:
+    error = sys.exc_info()[1]  # set in a child of multiprocessing; a script sets last_value
+    if isinstance(error, SystemExit):
+        return error.code not in (0, None)
+    interactive = hasattr(sys, "ps1") or "pytest" in sys.modules  # these set it and carry on
+    return error is not None or (hasattr(sys, "last_value") and not interactive)

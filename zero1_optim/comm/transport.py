@@ -1,0 +1,231 @@
+"""Two ways to move a bucket: native collectives, and a pairwise exchange for CPU tensors.
+
+gloo's own reduce-scatter is an all-reduce in disguise: twice the bytes of the pairwise exchange.
+"""
+
+import concurrent.futures
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _torch
+from ..plan import Bucket
+from .link import FIRST_MEMBER_TAG, Posted, Worker, private_gloo
+from .team import Team
+
+PAIRWISE_DEVICES: tuple[str, ...] = ("cpu",)
+
+Land = Callable[[Tensor, float], None]  # takes a tensor, and the factor that makes it the sum
+
+
+class Transfer:
+    """A bucket under way. What must follow its arrival has run once `finish` returns."""
+
+    def __init__(self, team: Team, awaited: str, future: "Future[Any] | None") -> None:
+        self._team, self._awaited, self._future = team, awaited, future
+
+    def arrived(self, seconds: float) -> bool:
+        assert self._future is not None
+        return bool(concurrent.futures.wait([self._future], seconds).done)
+
+    def finish(self) -> None:
+        if self._future is not None:
+            self._team.watch.wait(self._future, self._awaited)
+
+
+class _Collective(Transfer):
+    def __init__(
+        self, team: Team, awaited: str, work: Any, waiter: Worker | None, then: Callable[[], None]
+    ) -> None:
+        # gloo's work blocks the host and cannot be polled; NCCL's only orders streams.
+        super().__init__(team, awaited, waiter.submit(work.wait) if waiter else None)
+        self._work, self._then = work, then
+
+    def arrived(self, seconds: float) -> bool:
+        if self._future is not None:
+            return super().arrived(seconds)
+        deadline = time.monotonic() + seconds
+        while not (done := self._work.is_completed()) and time.monotonic() < deadline:
+            time.sleep(5e-5)
+        return done
+
+    def finish(self) -> None:
+        if self._work is not None:
+            super().finish()
+            self._work.wait()
+            self._then()
+            self._work, self._then = None, _nothing
+
+
+def _nothing() -> None:
+    pass
+
+
+class Pairwise:
+    """Each rank sends every peer that peer's shard, straight from where the data lies."""
+
+    name = "pairwise exchange"
+
+    def __init__(self, team: Team, worker: Worker, tag: int) -> None:
+        self._team, self._link, self._worker, self._tag = team, team.link, worker, tag
+
+    def reduce_scatter(self, bucket: Bucket, flat: Tensor, land: Land) -> Transfer:
+        peers = self._link.peers
+        mine = _shard(bucket, flat, self._link.rank)
+        theirs = [torch.empty_like(mine) for _ in peers]
+        sends = [(peer, _shard(bucket, flat, peer)) for peer in peers]
+        posted = self._link.post(self._tag, sends, zip(peers, theirs))
+
+        def add() -> None:
+            wide = torch.promote_types(mine.dtype, torch.float32)  # half precision would overflow
+            total = theirs[0].to(wide).add_(mine)
+            for other in theirs[1:]:
+                total.add_(other)
+            land(total, 1.0)
+
+        return self._when(posted, "the exchange of gradients", add)
+
+    def all_gather(self, bucket: Bucket, flat: Tensor, then: Callable[[], None]) -> Transfer:
+        peers = self._link.peers
+        mine = _shard(bucket, flat, self._link.rank)
+        receives = [(peer, _shard(bucket, flat, peer)) for peer in peers]
+        posted = self._link.post(self._tag + 1, [(peer, mine) for peer in peers], receives)
+        return self._when(posted, "the exchange of parameters", then)
+
+    def total(self, tensor: Tensor) -> Tensor:
+        return self._team.gate.total(tensor, "the exchange of gradient norms")
+
+    def _when(self, posted: Posted, awaited: str, then: Callable[[], None]) -> Transfer:
+        def job() -> None:
+            self._link.finish(posted)
+            then()
+
+        return Transfer(self._team, awaited, self._worker.submit(job))
+
+
+class Native:
+    """The backend's own collectives."""
+
+    def __init__(self, team: Team, backend: Any, name: str, waiter: Worker | None) -> None:
+        self.name = f"{name} collectives"
+        self._team, self._backend, self._waiter = team, backend, waiter
+        self._reduce_scatter, self._all_gather = _torch.single_tensor_collectives(backend)
+        self._rank, self._size = team.link.rank, team.link.size
+
+    def reduce_scatter(self, bucket: Bucket, flat: Tensor, land: Land) -> Transfer:
+        flat, factor = self._headroom(flat)
+        if bucket.owner is None:
+            total = flat.new_empty(bucket.shard_numel)
+            work = self._reduce_scatter(_real(total), _real(self._padded(bucket, flat)))
+        else:
+            total = flat.clone()  # a reduce works in place, and this may be the user's gradient
+            options = dist.ReduceOptions()
+            options.rootRank = bucket.owner
+            work = self._backend.reduce([_real(total)], options)
+        start, stop = bucket.bounds(self._rank)
+        return self._track(work, "gradients", lambda: land(total[: stop - start], factor))
+
+    def all_reduce(self, flat: Tensor, land: Land) -> Transfer:
+        """Sums ``flat``, which it may overwrite."""
+        flat, factor = self._headroom(flat)
+        work = self._backend.allreduce([_real(flat)])
+        return self._track(work, "gradients", lambda: land(flat, factor))
+
+    def all_gather(self, bucket: Bucket, flat: Tensor, then: Callable[[], None]) -> Transfer:
+        if bucket.owner is not None:
+            options = dist.BroadcastOptions()
+            options.rootRank = bucket.owner
+            work = self._backend.broadcast([flat.view(torch.uint8)], options)
+            return self._track(work, "parameters", then)
+        padded = self._padded(bucket, flat)
+        raw = padded.view(torch.uint8)  # every backend can move bytes
+
+        def unpad() -> None:
+            if padded is not flat:
+                flat.copy_(padded[: bucket.numel])
+            then()
+
+        work = self._all_gather(raw, raw.chunk(self._size)[self._rank])
+        return self._track(work, "parameters", unpad)
+
+    def total(self, tensor: Tensor) -> Tensor:
+        self._track(self._backend.allreduce([tensor]), "gradient norms", _nothing).finish()
+        return tensor
+
+    def _headroom(self, flat: Tensor) -> tuple[Tensor, float]:
+        if flat.dtype is torch.float16:  # the sum could overflow
+            return flat / self._size, float(self._size)
+        return flat, 1.0
+
+    def _padded(self, bucket: Bucket, flat: Tensor) -> Tensor:
+        padding = bucket.shard_numel * self._size - bucket.numel
+        return torch.cat([flat, flat.new_zeros(padding)]) if padding else flat
+
+    def _track(self, work: Any, what: str, then: Callable[[], None]) -> Transfer:
+        return _Collective(self._team, f"the exchange of {what}", work, self._waiter, then)
+
+
+def _shard(bucket: Bucket, flat: Tensor, rank: int) -> Tensor:
+    start, stop = bucket.bounds(rank)
+    return flat[start:stop]
+
+
+def _real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
+class Transports:
+    """One optimizer's transports. They share no queue with the user's or another optimizer's.
+
+    Ranks whose graphs differ start our buckets and those other collectives in different orders.
+    """
+
+    def __init__(self, team: Team, member: int, timeout: timedelta) -> None:
+        self.team = team
+        self._worker = Worker("buckets")
+        self._member, self._timeout = member, timeout
+        self._tag = FIRST_MEMBER_TAG + 3 * member
+        self._pairwise = Pairwise(team, self._worker, self._tag + 1)
+        self._native: dict[str, Native] = {}
+
+    def connect(self, group: dist.ProcessGroup, device: torch.device, all_reduce: bool) -> None:
+        """Makes what a device's tensors need. All ranks call this together."""
+        if device.type in self._native or (device.type in PAIRWISE_DEVICES and not all_reduce):
+            return
+        name = "gloo" if device.type == "cpu" else _torch.backend_name(group, device)
+        if name is None:
+            raise RuntimeError(
+                f"the process group has no backend for parameters on {device.type}; create it "
+                "with one, or move the model"
+            )
+        store = dist.PrefixStore(f"{self._member}/{device.type}", self.team.store)
+        make = {"gloo": private_gloo, "nccl": _torch.private_nccl}.get(name)
+        backend = make(store, group.rank(), group.size(), self._timeout) if make else group
+        waiter = self._worker if name == "gloo" else None
+        self._native[device.type] = Native(self.team, backend, name, waiter)
+
+    def on(self, device: torch.device) -> Pairwise | Native:
+        return self._pairwise if device.type in PAIRWISE_DEVICES else self._native[device.type]
+
+    def native(self, device: torch.device) -> Native:
+        return self._native[device.type]
+
+    def broadcaster(self, device: torch.device) -> Native:
+        """gloo's broadcast forwards along a tree, where the pairwise exchange would not."""
+        if device.type == "cpu":
+            return Native(self.team, self.team.link.gloo, "gloo", self._worker)
+        return self._native[device.type]
+
+    def start_total(self, tensor: Tensor) -> "Future[Tensor]":
+        """Sums a small host tensor, ahead of every bucket that is started later."""
+        return self._worker.submit(self.team.link.combine, self._tag, tensor, torch.add)
+
+    def close(self) -> None:
+        self._worker.stop()
+        self._native.clear()

@@ -1,0 +1,218 @@
+"""Waiting for other ranks without hanging: time-outs, lost peers, deadlocks, and who to blame."""
+
+import concurrent.futures
+import contextlib
+import logging
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from .. import _torch
+from .link import Link, PeerLost
+from .side import Refusal, SideChannel
+
+T = TypeVar("T")
+Status = dict[str, Any]
+
+_POLL_SECONDS = 0.1
+_PING_SECONDS = 1.0
+_STUCK_PINGS = 4
+# A rank that fails by itself should be the first that the launcher sees go, and reports.
+BYSTANDER_SECONDS = 1.0
+_TORCH_WAITS = ("distributed_c10d.py", "parallel/distributed.py", "distributed/utils.py")
+
+_log = logging.getLogger("zero1_optim")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    ranks = sorted(ranks)
+    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" * (len(ranks) > 8))
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+
+
+class Watch:
+    """Every wait for a peer goes through here, and so does every failure.
+
+    The first failure on any rank is sent to all, and from then on every wait raises it.
+    """
+
+    def __init__(self, link: Link, side: SideChannel, group: dist.ProcessGroup) -> None:
+        self.failure: str | None = None
+        self.timeout_seconds = 0.0
+        self.following = False  # under Join, this rank has run out of inputs
+        self.ranks = dist.get_process_group_ranks(group)  # messages use the global ranks
+        self._link, self._side = link, side
+        self._groups = [weakref.ref(group), weakref.ref(dist.group.WORLD or group)]
+        self._passed = 0
+        self._baseline = self._started()
+        self._waiting: list[str] = []
+        self._statuses: dict[int, Status] = {}
+        self._asked: set[int] = set()
+        side.handlers.update(ping=self._on_ping, status=self._on_status, failure=self._on_failure)
+
+    def name(self, peers: Iterable[int]) -> str:
+        return name_ranks(self.ranks[peer] for peer in peers)
+
+    def passed_gate(self) -> None:
+        self._passed += 1
+        self._baseline = self._started()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise RuntimeError(self.failure)
+
+    def fail(self, message: str) -> RuntimeError:
+        """Stops the job on every rank. Returns the error to raise here."""
+        if self.failure is None:
+            self.failure = message
+            self._side.notify(self._link.peers, "failure", message=message[:1200])
+        return RuntimeError(self.failure)
+
+    @contextlib.contextmanager
+    def together(self, doing: str) -> Iterator[None]:
+        """Marks work that the peers count on: an error here must not leave them waiting."""
+        try:
+            yield
+        except PeerLost as error:
+            raise self._lost(error.peer, doing) from error
+        except BaseException as error:
+            me = self.name([self._link.rank])
+            self.fail(f"{me} failed during {doing} with {type(error).__name__}: {error}")
+            raise
+
+    def wait(
+        self,
+        future: "Future[T]",
+        awaited: str,
+        give_up: Callable[[Status], bool] | None = None,
+    ) -> T | None:
+        """Returns the future's result, or None once ``give_up`` holds for a peer in the way."""
+        self._waiting.append(awaited)
+        try:
+            return self._wait(future, awaited, give_up)
+        except PeerLost as error:
+            raise self._lost(error.peer, awaited) from error
+        finally:
+            self._waiting.remove(awaited)
+
+    def ask(self, peer: int, service: str, awaited: str, **fields: Any) -> Any:
+        """Sends a request over the side channel and waits for the answer."""
+        try:
+            return self.wait(self._side.request(peer, service, **fields), awaited)
+        except Refusal as error:
+            raise RuntimeError(f"{self.name([peer])} cannot give {awaited}: {error}") from None
+
+    def is_ahead(self, status: Status) -> bool:
+        """Whether a peer has started a collective of the user's that this rank has not."""
+        if status["passed"] != self._passed or status["following"] or self.following:
+            return False
+        pairs = zip(status["started"], self._started_since_gate())
+        return any(None not in pair and pair[0] > pair[1] for pair in pairs)
+
+    def _wait(
+        self, future: "Future[T]", awaited: str, give_up: Callable[[Status], bool] | None
+    ) -> T | None:
+        start = pinged = time.monotonic()
+        stuck = 0
+        while True:
+            with contextlib.suppress(concurrent.futures.TimeoutError):
+                return future.result(_POLL_SECONDS)
+            self.check()
+            now = time.monotonic()
+            if now - start > self.timeout_seconds:
+                raise self.fail(self._explain_timeout(awaited))
+            if now - pinged < _PING_SECONDS:
+                continue
+            statuses, self._statuses, pinged = self._statuses, {}, now
+            self._ping(set(self._link.awaited.copy().values()))
+            if give_up is not None and any(map(give_up, statuses.values())):
+                return None
+            blocked = {p: s["call"] for p, s in statuses.items() if s["call"] and self.is_ahead(s)}
+            stuck = stuck + 1 if blocked else 0
+            if stuck >= _STUCK_PINGS:
+                raise self.fail(self._explain_deadlock(awaited, *blocked.popitem()))
+
+    def _ping(self, peers: Iterable[int]) -> list[int]:
+        fresh = set(peers) - self._asked
+        self._asked |= fresh
+        lost = self._side.notify(fresh, "ping")
+        self._asked -= set(lost)
+        return lost
+
+    def _lost(self, peer: int, awaited: str) -> RuntimeError:
+        time.sleep(BYSTANDER_SECONDS / 2)  # the peer may only be reacting, and about to say to what
+        error = self.fail(
+            f"{self.name([peer])} has crashed, was killed or cannot be reached: "
+            f"{self.name([self._link.rank])} lost the connection during {awaited}. "
+            "The cause is in that rank's output"
+        )
+        time.sleep(BYSTANDER_SECONDS / 2)
+        return error
+
+    def _explain_timeout(self, awaited: str) -> str:
+        self._statuses = {}
+        self._ping(self._link.peers)
+        time.sleep(_PING_SECONDS)
+        statuses = self._statuses.copy()
+        silent = [peer for peer in self._link.peers if peer not in statuses]
+        elsewhere = [peer for peer, status in statuses.items() if not status["waiting"]]
+        findings = [
+            f"{label}: {self.name(peers)}. "
+            for label, peers in (("Alive but busy elsewhere", elsewhere), ("Not answering", silent))
+            if peers
+        ]
+        return (
+            f"{self.name([self._link.rank])} waited {self.timeout_seconds:g} s for the other ranks "
+            f"during {awaited}. {''.join(findings)}If a rank needs longer, pass a larger timeout= "
+            "to ShardedOptimizer"
+        )
+
+    def _explain_deadlock(self, awaited: str, peer: int, call: str) -> str:
+        return (
+            f"the ranks are out of step: {self.name([self._link.rank])} is in {awaited}, while "
+            f"{self.name([peer])} waits for it in torch.distributed's {call}(). Every rank must "
+            "run the same backward passes and steps; for uneven inputs list the optimizer in "
+            "Join([model, optimizer])"
+        )
+
+    def _started(self) -> list[int | None]:
+        return [_torch.collectives_started(group) for group in self._groups]
+
+    def _started_since_gate(self) -> list[int | None]:
+        pairs = zip(self._started(), self._baseline)
+        return [None if now is None or then is None else now - then for now, then in pairs]
+
+    def _on_ping(self, sender: int) -> None:
+        status = {
+            "passed": self._passed,
+            "waiting": bool(self._waiting),
+            "following": self.following,
+            "started": self._started_since_gate(),
+            "call": _blocking_call(),
+        }
+        self._side.notify([sender], "status", status=status)
+
+    def _on_status(self, sender: int, status: Status) -> None:
+        self._statuses[sender] = status
+        self._asked.discard(sender)
+
+    def _on_failure(self, sender: int, message: str) -> None:
+        if self.failure is None:
+            self.failure = message
+            if _blocking_call():  # this rank may never get to raise it
+                _log.error(message)
+
+
+def _blocking_call() -> str | None:
+    """The collective of the user's, or of DDP's, that the main thread is inside."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is None or not frame.f_code.co_filename.replace("\\", "/").endswith(_TORCH_WAITS):
+        return None
+    # A point-to-point call may well be waiting for some other rank.
+    return None if frame.f_code.co_name in ("send", "recv") else frame.f_code.co_name

@@ -1,0 +1,329 @@
+"""Decides, for each backward pass, who averages which of an optimizer's gradients."""
+
+import functools
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from ..comm.watch import name_ranks
+from ..options import Options
+from ..parameters import Parameters
+from . import ddp
+from .backward import Backward, lock
+from .ddp import Intent
+from .hooks import Hooks
+from .reductions import AllReduce, ReduceScatter
+from .round import Reducer, Round
+from .store import UNFINISHED
+from .tensor import ShardedGradient, fetch, plain, unfetched
+
+
+class Owner(Protocol):
+    """The engine, as its averager sees it."""
+
+    params: Parameters
+    number: int
+
+    def has_peers(self) -> bool: ...
+
+    def prepare(self) -> None: ...
+
+    def notify_join(self) -> None: ...
+
+    def retire(self) -> None: ...
+
+
+_averagers: list["Averager"] = []
+
+
+def _taking() -> set[int]:
+    explicit = [a for a in _averagers if a.options.grad_sync in ("reduce_scatter", "all_reduce")]
+    return set().union(*(averager.hooks.params for averager in explicit))
+
+
+class Averager:
+    def __init__(self, owner: Owner, options: Options) -> None:
+        self.options = options
+        self.hooks = Hooks(self)
+        self.reducer: Reducer | None = None
+        self.round: Round | None = None
+        self.broken: Round | None = None  # of a backward that raised, until it is drained
+        self.no_sync = 0
+        self.dropped = False
+        self._owner = owner
+        self._backward: Backward | None = None
+        self._wrappers: list[tuple[ddp.Wrapper, Intent]] = []
+        self._entered: Tensor | None = None
+        self._suspect = False
+        # Parameters by id(): touched in this pass; averaged since the last step; touched since.
+        self._touched: set[int] = set()
+        self._averaged: set[int] = set()
+        self._local: set[int] = set()
+
+    # Which optimizer hears a parameter. That changes only at points which all ranks share, never
+    # when a garbage collector runs.
+
+    def claim(self) -> None:
+        """Takes over the hooks of all the owner's parameters."""
+        params = self._owner.params
+        if self in _averagers and self.hooks.params.keys() == params.numbers.keys():
+            return
+        with lock:
+            if self not in _averagers:
+                _averagers.append(self)
+                ddp.watch(_taking)
+            for key in self.hooks.params.keys() - params.numbers.keys():
+                self.hooks.remove(key)
+            new = [p for p in params.tensors if id(p) not in self.hooks.params]
+            _make_plain(new)
+            for param in new:
+                for other in list(_averagers):
+                    if id(param) in other.hooks.params:
+                        other._hand_over(param, self)
+                        break
+                else:
+                    self.hooks.add(param)
+        _sweep()
+
+    def drop(self) -> None:
+        """The optimizer is garbage. Safe to call from a finalizer."""
+        self.dropped = True
+        if self in _averagers:
+            _sweep()
+        else:
+            self._owner.retire()
+
+    def detach(self) -> None:
+        with lock:
+            if self in _averagers:
+                _averagers.remove(self)
+            for key, param in list(self.hooks.params.items()):
+                heirs = [a for a in _averagers if key in a._owner.params.numbers]
+                if heirs:
+                    self._hand_over(param, heirs[-1])
+                else:
+                    self.hooks.remove(key)
+            if not _averagers:
+                ddp.unwatch()
+
+    def _hand_over(self, param: Tensor, heir: "Averager") -> None:
+        self.hooks.remove(id(param))
+        heir.hooks.add(param)
+        for mine, theirs in ((self._averaged, heir._averaged), (self._local, heir._local)):
+            theirs.discard(id(param))
+            theirs.update(mine & {id(param)})
+
+    def _needed(self) -> bool:
+        """Whether a dropped optimizer must go on averaging, for another that has yet to step."""
+        return self._backward is not None or any(
+            not other.dropped
+            and not other._owner.params.numbers.keys().isdisjoint(self.hooks.params)
+            for other in _averagers
+        )
+
+    # Hooks.
+
+    def before_accumulate(self, param: Tensor, gradients: Any) -> None:
+        with lock:
+            if self._backward is None or self._backward.callback() is None:
+                self._begin()
+            self._entered = param
+            grad = param.grad
+            if type(grad) is ShardedGradient:  # the round has noted its share; autograd starts anew
+                param.grad = None if grad.gradient.unfinished else plain(grad)
+
+    def after_accumulate(self, param: Tensor) -> None:
+        if self.reducer is None and not self._owner.has_peers():
+            return
+        with lock:
+            if self._backward is None or self._backward.callback() is None:
+                self._begin()
+            self._touched.add(id(param))
+            round_ = self.round
+            if round_ is not None:
+                if self._entered is not param and isinstance(round_, ReduceScatter):
+                    self.hooks.add_before(param, renew=True)
+                try:
+                    round_.arrive(round_.params.numbers.get(id(param), -1), param)
+                except BaseException:
+                    with round_.reducer.transports.team.watch.together("a backward pass"):
+                        raise
+
+    # A backward pass.
+
+    def _begin(self) -> None:
+        backward = Backward.running()
+        self.check_finished()
+        self._backward = backward
+        backward.participants.append(self)
+        self._wrappers = [(w, w.intent) for w in ddp.wrappers(self.hooks.params)]
+        intents = {intent for _, intent in self._wrappers}
+        ours, held = self._divide(intents)
+        _make_plain([p for key, p in self.hooks.params.items() if key not in ours or key in held])
+        if not ours and Intent.DDP not in intents:
+            return
+        self._owner.prepare()
+        if self.reducer is None:
+            return
+        team = self.reducer.transports.team
+        self._check_wrappers(team.watch.ranks)
+        self._owner.notify_join()
+        backward.announce(team, self._owner.number, self)
+        if ours:
+            self.round = self._open(*self._divide(intents))
+
+    def _divide(self, intents: set[Intent]) -> tuple[set[int], set[int]]:
+        """The parameters that we average in this pass, and those of them that DDP may write to."""
+        if self.no_sync or self.options.grad_sync == "external" or intents == {Intent.LOCAL}:
+            return set(), set()
+        ours, held = set(self.hooks.params), set[int]()
+        for wrapper, intent in self._wrappers:
+            if intent is Intent.UNKNOWN:  # averaging again after DDP is harmless
+                held |= wrapper.covered
+            elif intent is not Intent.TAKEN:
+                ours -= wrapper.covered
+        params = self.hooks.params
+        if not any(params[key].requires_grad for key in ours):
+            return set(), set()
+        return ours, held & ours
+
+    def _open(self, ours: set[int], held: set[int], following: bool = False) -> Round:
+        assert self.reducer is not None
+        team, numbers = self.reducer.transports.team, self.reducer.store.layout.params.numbers
+        backward = self._backward
+        # In a step, or under Join, there is no pass to wait for.
+        await_peers = functools.partial(backward.await_peers, team, True) if backward else _no_wait
+        kind = AllReduce if self.options.grad_sync == "all_reduce" else ReduceScatter
+        ours_, held_ = {numbers[k] for k in ours}, {numbers[k] for k in held}
+        return kind(self.reducer, ours_, held_, await_peers, following)
+
+    def flush_round(self) -> bool:
+        if self.round is not None:
+            self.round.flush()
+        return self.round is not None
+
+    def finish_round(self, following: bool = False) -> None:
+        """Ends the round, or takes part in one that this rank's own pass had no share in."""
+        round_, self.round = self.round, None
+        if round_ is None:
+            ours = set() if following else set(self.hooks.params)
+            for wrapper in ddp.wrappers(ours) if Backward.current else ():
+                ours -= wrapper.covered if wrapper.intent is Intent.DDP else set()
+            round_ = self._open(ours, set(), following)
+            round_.flush()
+        round_.finish()
+        tensors = [round_.params.tensors[param] for param in round_.ours]
+        self._note_averaged(set(map(id, tensors)))
+        if isinstance(round_, ReduceScatter):
+            for param in round_.ours - round_.present:  # used on other ranks only
+                if round_.params.tensors[param].requires_grad:
+                    self.hooks.add_before(round_.params.tensors[param], renew=False)
+
+    def backward_ended(self, failed: bool) -> None:
+        for wrapper, intent in self._wrappers:
+            if not wrapper.covered.isdisjoint(self._touched):
+                wrapper.backward_ended()
+                if intent is Intent.DDP:
+                    self._note_averaged(wrapper.covered)
+        self._local |= self._touched
+        if self.round is not None:
+            self.broken, self.round, self._suspect = self.round, None, True
+        self._backward, self._entered, self._wrappers, self._touched = None, None, [], set()
+        _sweep()
+
+    def _note_averaged(self, keys: set[int] | frozenset[int]) -> None:
+        self._averaged |= keys
+        self._local -= keys
+        self._touched = self._touched - keys
+
+    def drain(self) -> None:
+        """Clears the messages of a pass that raised. All ranks call this together."""
+        broken, self.broken = self.broken or self._open(set(), set()), None
+        broken.drain()
+
+    def check_finished(self) -> None:
+        """Gradients that had left when backward raised are gone, so the user must zero them."""
+        if self._suspect:
+            for number, param in enumerate(self._owner.params.tensors):
+                gradient = unfetched(param.grad)
+                if gradient is not None and gradient.unfinished:
+                    label = self._owner.params.label(number)
+                    raise RuntimeError(f"the gradient of {label} {UNFINISHED}")
+            self._suspect = False
+
+    def _check_wrappers(self, ranks: list[int]) -> None:
+        params = self._owner.params
+        external = self.options.grad_sync == "external"
+        for wrapper, _ in self._wrappers:
+            if set(wrapper.ranks) != set(ranks) and not (
+                external and set(wrapper.ranks) > set(ranks)
+            ):
+                raise ValueError(
+                    f"DistributedDataParallel averages over {name_ranks(wrapper.ranks)} but the "
+                    f"optimizer is sharded over {name_ranks(ranks)}; give both the same "
+                    'process_group, or pass grad_sync="external" to shard within part of DDP\'s'
+                )
+            for key in wrapper.ignored & params.numbers.keys():
+                if params.tensors[params.numbers[key]].requires_grad:
+                    raise ValueError(
+                        f"DistributedDataParallel was told to ignore "
+                        f"{params.label(params.numbers[key])}, so it may differ between ranks, "
+                        "which a sharded parameter cannot; give it to a plain optimizer"
+                    )
+
+    # A step.
+
+    def unaveraged(self, grads: list[Tensor | None]) -> bool:
+        """Whether a gradient was assigned without a backward pass, or is left from no_sync."""
+        if self.options.grad_sync == "external":
+            return False
+        swapped = self.hooks.swapped()
+        if swapped is not None:
+            raise RuntimeError(
+                f"{self._owner.params.label(self._owner.params.numbers[id(swapped)])} has lost its "
+                "gradient hooks to torch.utils.swap_tensors; convert or load the model before "
+                "building the optimizer"
+            )
+        return any(
+            key in self._local or (key not in self._averaged and type(grad) is not ShardedGradient)
+            for key, grad in zip(self._owner.params.numbers, grads)
+            if grad is not None
+        )
+
+    def stepped(self) -> None:
+        self._averaged.clear()
+        self._local.clear()
+
+    def describe(self) -> str:
+        """The mode in force."""
+        mode = self.options.grad_sync
+        wrappers = ddp.wrappers(self.hooks.params)
+        if mode == "external" or not wrappers:
+            return "reduce_scatter" if mode == "auto" else mode
+        obstacles = [wrapper.obstacle(_taking()) for wrapper in wrappers]
+        if mode != "auto" and not any(obstacles):
+            return f"{mode}, in place of DistributedDataParallel"
+        return "external, by DistributedDataParallel"
+
+
+def _no_wait() -> bool:
+    return True
+
+
+def _make_plain(params: list[Tensor]) -> None:
+    sharded = [p for p in params if type(p.grad) is ShardedGradient]
+    fetch(p.grad for p in sharded)
+    for param in sharded:
+        assert param.grad is not None
+        param.grad = plain(param.grad)
+
+
+def _sweep() -> None:
+    # A finalizer may run on a worker that the lock's holder is waiting for.
+    if any(averager.dropped for averager in _averagers) and lock.acquire(blocking=False):
+        try:
+            for averager in list(_averagers):
+                if averager.dropped and averager in _averagers and not averager._needed():
+                    averager._owner.retire()
+        finally:
+            lock.release()

@@ -1,0 +1,152 @@
+"""Finds DistributedDataParallel wrappers, and learns before each backward what they will do."""
+
+import enum
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from .. import _torch
+
+
+class Intent(enum.Enum):
+    """What the next backward pass does with a wrapper's gradients."""
+
+    UNKNOWN = enum.auto()  # no forward went through the wrapper's __call__
+    LOCAL = enum.auto()  # under no_sync
+    DDP = enum.auto()  # the wrapper averages them
+    TAKEN = enum.auto()  # it would have, but we do
+
+
+class Wrapper:
+    def __init__(self, ddp: nn.Module) -> None:
+        self.ddp: Callable[[], Any] = weakref.ref(ddp)
+        self.intent = Intent.UNKNOWN
+        self.in_forward = False
+        self.suppressed = False
+        self.warned = False
+        self.handles = [
+            ddp.register_forward_pre_hook(_before_forward),
+            ddp.register_forward_hook(_after_forward, always_call=True),
+        ]
+
+    @cached_property
+    def covered(self) -> frozenset[int]:
+        return frozenset(map(id, _torch.ddp_parameters(self.ddp())))
+
+    @cached_property
+    def ignored(self) -> frozenset[int]:
+        return frozenset(map(id, _torch.ddp_ignored_parameters(self.ddp()))) - self.covered
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        return dist.get_process_group_ranks(self.ddp().process_group)
+
+    @property
+    def joining(self) -> bool:
+        ddp = self.ddp()
+        return ddp is not None and _torch.join_config(ddp).enable
+
+    @cached_property
+    def _customised(self) -> bool:
+        return _torch.ddp_reduces_in_its_own_way(self.ddp())
+
+    def obstacle(self, taking: set[int]) -> str | None:
+        """Why the reduction must stay with DDP, given the parameters that optimizers would take."""
+        if not self.covered <= taking:
+            return "it also averages parameters that no such optimizer holds"
+        if self._customised:
+            return "it has a communication hook, a static graph or a delayed reduction"
+        return "it is under Join" if self.joining else None
+
+    def backward_ended(self) -> None:
+        # Lightning's manual optimization runs several backward passes inside one forward.
+        if self.intent is not Intent.LOCAL and not self.in_forward:
+            self.intent = Intent.UNKNOWN
+
+
+_wrappers: "weakref.WeakKeyDictionary[nn.Module, Wrapper]" = weakref.WeakKeyDictionary()
+_registration: list[RemovableHandle] = []
+_taking: list[Callable[[], set[int]]] = []
+
+
+def watch(taking: Callable[[], set[int]]) -> None:
+    """Starts noticing new wrappers. ``taking`` gives the parameters whose reduction we want."""
+    if not _registration:
+        _taking[:] = [taking]
+        _registration.append(nn.modules.module.register_module_module_registration_hook(_notice))
+
+
+def adopt(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if "_forward_pre_hooks" in vars(module):
+            _notice(module)
+
+
+def unwatch() -> None:
+    for handle in _registration + [h for w in list(_wrappers.values()) for h in w.handles]:
+        handle.remove()
+    _registration.clear()
+    _wrappers.clear()
+
+
+def wrappers(params: Iterable[int]) -> list[Wrapper]:
+    """The wrappers that hold any of these parameters, by id()."""
+    return [
+        wrapper
+        for ddp, wrapper in list(_wrappers.items())
+        if hasattr(ddp, "reducer")
+        and not (wrapper.covered.isdisjoint(params) and wrapper.ignored.isdisjoint(params))
+    ]
+
+
+def _notice(module: nn.Module, *registration: Any) -> None:
+    if isinstance(module, DistributedDataParallel) and module not in _wrappers:
+        _wrappers[module] = Wrapper(module)
+
+
+# The hooks hold no state, so a copy of a wrapper that carries them is harmless.
+
+
+@_torch.never_compile
+def _before_forward(ddp: Any, args: Any) -> None:
+    wrapper = _wrappers.get(ddp)
+    if wrapper is None or wrapper.in_forward or not torch.is_grad_enabled():
+        return
+    wrapper.in_forward = True
+    if not ddp.require_backward_grad_sync:
+        if wrapper.intent is Intent.UNKNOWN:  # no_sync does not undo an earlier forward
+            wrapper.intent = Intent.LOCAL
+        return
+    taking = _taking[0]()
+    wanted = not wrapper.covered.isdisjoint(taking)
+    obstacle = wrapper.obstacle(taking) if wanted else None
+    if obstacle and not wrapper.warned:
+        wrapper.warned = True
+        warnings.warn(
+            f"DistributedDataParallel keeps averaging the gradients, despite grad_sync: {obstacle}",
+            stacklevel=2,
+        )
+    if wanted and not obstacle and wrapper.intent is not Intent.DDP:
+        wrapper.intent, wrapper.suppressed = Intent.TAKEN, True
+        ddp.require_backward_grad_sync = False  # as under no_sync: its reducer stays idle
+    else:
+        wrapper.intent = Intent.DDP
+
+
+@_torch.never_compile
+def _after_forward(ddp: Any, args: Any, output: Any) -> None:
+    wrapper = _wrappers.get(ddp)
+    if wrapper is not None:
+        wrapper.in_forward = False
+        if wrapper.suppressed:
+            wrapper.suppressed = False
+            ddp.require_backward_grad_sync = True
+            ddp.require_forward_param_sync = True  # it goes on sharing its buffers

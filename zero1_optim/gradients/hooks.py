@@ -1,0 +1,64 @@
+"""Autograd hooks on parameters. Where optimizers overlap, only one at a time hears a parameter."""
+
+import functools
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from .. import _torch
+
+
+class Listener(Protocol):
+    def before_accumulate(self, param: Tensor, gradients: Any) -> None: ...
+
+    def after_accumulate(self, param: Tensor) -> None: ...
+
+
+class Hooks:
+    def __init__(self, listener: Listener) -> None:
+        self.params: dict[int, Tensor] = {}  # by id()
+        self._listener = listener
+        self._after: dict[int, RemovableHandle] = {}
+        self._before: dict[int, tuple[Any, RemovableHandle]] = {}  # with the node, to keep it alive
+        self._identities: dict[int, int] = {}
+
+    def add(self, param: Tensor) -> None:
+        self.params[id(param)] = param
+        if param.is_floating_point() or param.is_complex():
+            frozen = not param.requires_grad
+            param.requires_grad_(True)  # torch hooks no frozen tensor, but it may be unfrozen later
+            hook = self._listener.after_accumulate
+            self._after[id(param)] = param.register_post_accumulate_grad_hook(hook)
+            param.requires_grad_(not frozen)
+        self._identities[id(param)] = _torch.identity(param)
+
+    def add_before(self, param: Tensor, renew: bool) -> None:
+        """Hooks the node that accumulates into ``p.grad``, which a cast or a move replaces.
+
+        A hook on the tensor would also fire for torch.autograd.grad, which accumulates nothing.
+        """
+        if id(param) in self._before and not renew:
+            return
+        self._remove_before(id(param))
+        with torch.enable_grad():
+            node = torch.autograd.graph.get_gradient_edge(param).node
+        hook = functools.partial(self._listener.before_accumulate, param)
+        self._before[id(param)] = node, node.register_prehook(hook)
+
+    def remove(self, key: int) -> None:
+        del self.params[key], self._identities[key]
+        self._remove_before(key)
+        if key in self._after:
+            self._after.pop(key).remove()
+
+    def swapped(self) -> Tensor | None:
+        """A parameter that has lost its hooks to ``swap_tensors``."""
+        if list(map(_torch.identity, self.params.values())) == list(self._identities.values()):
+            return None
+        return next(p for k, p in self.params.items() if _torch.identity(p) != self._identities[k])
+
+    def _remove_before(self, key: int) -> None:
+        if key in self._before:
+            self._before.pop(key)[1].remove()

@@ -1,0 +1,243 @@
+"""This rank's shard of the averaged gradient, and access to the other ranks' shards.
+
+The shard changes only when a bucket lands, and no bucket lands before every rank has begun that
+backward pass. Between two passes any rank may therefore read any shard without asking the others
+to take part. Scaling and zeroing are noted in a `Gradient`, and leave the shard alone.
+"""
+
+import contextlib
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..comm.side import MAX_ITEMS
+from ..comm.transport import Transports
+from ..options import Options
+from ..parameters import Layout
+from ..plan import Bucket, Piece, part_numel
+
+Factor = float | Tensor  # a tensor on accelerators, where reading its value would stall
+
+_FETCHING_STEPS = 3  # in a row, before a warning
+_FETCH_BYTES = 1 << 25
+
+UNFINISHED = (
+    "belongs to a backward pass that is still running or that raised. After an error, call "
+    'zero_grad() before going on. To read gradients during backward, use grad_sync="all_reduce"'
+)
+
+
+class Gradient:
+    """One parameter's averaged gradient as this rank sees it: the shards, times a factor."""
+
+    __slots__ = ("store", "param", "factor", "zero", "full", "unfinished", "__weakref__")
+
+    def __init__(self, store: "GradientStore", param: int, factor: Factor = 1.0) -> None:
+        self.store, self.param, self.factor = store, param, factor
+        self.zero = False  # not a factor of 0, which would keep infinities
+        self.full: Tensor | None = None  # once fetched, this is the gradient
+        self.unfinished = False
+        store.issued.append(weakref.ref(self))
+
+
+class GradientStore:
+    def __init__(
+        self, layout: Layout, options: Options, transports: Transports, service: str
+    ) -> None:
+        self.layout = layout
+        self.issued: list[weakref.ref[Gradient]] = []
+        self._options, self._service = options, service
+        self._transports: Transports | None = transports
+        self._shards: dict[int, Tensor] = {}
+        self._parts: dict[int, Tensor] = {}
+        self._views: dict[Piece, Tensor] = {}
+        self._pieces: list[list[Piece]] = [[] for _ in layout.plan.buckets]
+        for bucket in layout.plan.buckets:
+            for span in bucket.spans:
+                mine = layout.parts.get(span.param, ())
+                self._pieces[bucket.number] += [p for p in mine if p.bucket == bucket.number]
+        self._piece_norms: dict[int, Tensor] = {}
+        self._owners: dict[tuple[int, ...], Tensor] = {}
+        self._norms: dict[torch.device, Tensor] = {}
+        self._fetched, self._fetching_steps = False, 0
+        transports.team.side.services[service] = self._serve
+
+    def close(self) -> None:
+        if self._transports is not None:
+            services = self._transports.team.side.services
+            if services.get(self._service) == self._serve:
+                del services[self._service]
+        self._transports = None
+        for held in (self._shards, self._parts, self._views):
+            held.clear()
+
+    def nbytes(self) -> int:
+        return sum(shard.nbytes for shard in self._shards.values())
+
+    def part(self, param: int) -> Tensor:
+        return self._parts[param]
+
+    # Filling the shard.
+
+    def reserve(self, bucket: Bucket) -> None:
+        """Allocates a bucket's shard when it first travels, so that frozen ones cost nothing."""
+        pieces = self._pieces[bucket.number]
+        if bucket.number in self._shards or not pieces:
+            return
+        first = pieces[0]
+        if len(bucket.spans) > 1:
+            shard = self._allocate(first.param, part_numel(pieces))
+            views = shard.split([piece.stop - piece.start for piece in pieces])
+            self._parts.update((piece.param, view) for piece, view in zip(pieces, views))
+        else:  # a part is one block, although its pieces may lie in many buckets
+            if first.param not in self._parts:
+                numel = part_numel(self.layout.parts[first.param])
+                self._parts[first.param] = self._allocate(first.param, numel)
+            shard = self._parts[first.param].narrow(0, first.part_offset, first.stop - first.start)
+            views = (shard,)
+        self._views.update(zip(pieces, views))
+        self._shards[bucket.number] = shard
+
+    def land(
+        self, bucket: Bucket, total: Tensor | None, scale: float, kept: Sequence[float]
+    ) -> None:
+        """Sets each piece to ``kept[param]`` times itself, plus ``scale`` times ``total``."""
+        shard = self._shards.get(bucket.number)
+        if shard is None:
+            return
+        pieces = self._pieces[bucket.number]
+        views = [self._views[piece] for piece in pieces]
+        weights = [kept[piece.param] for piece in pieces]
+        if total is not None and not any(weights):
+            torch.mul(total.to(torch.promote_types(total.dtype, shard.dtype)), scale, out=shard)
+        else:
+            uniform = len(set(weights)) == 1
+            for view, weight in [(shard, weights[0])] if uniform else zip(views, weights):
+                if weight == 0:
+                    view.zero_()
+                elif weight != 1:
+                    view.mul_(weight)
+            if total is not None:
+                shard.add_(total, alpha=scale)
+        self._piece_norms[bucket.number] = _norms(views)
+
+    def measure(self, devices: Iterable[torch.device]) -> None:
+        """Shares the norms of all gradients. When it returns, every rank's shard has landed."""
+        assert self._transports is not None
+        params = self.layout.params
+        self._transports.team.side.copier.mark(devices)
+        for device in devices:
+            landed = tuple(n for n, v in sorted(self._piece_norms.items()) if v.device == device)
+            squares = torch.zeros(len(params), dtype=torch.float64, device=device)
+            if landed:
+                if landed not in self._owners:
+                    owners = [piece.param for n in landed for piece in self._pieces[n]]
+                    self._owners[landed] = torch.tensor(owners, device=device)
+                norms = torch.cat([self._piece_norms[number] for number in landed])
+                # Unlike index_add_, this adds in the same order on every run.
+                squares.index_put_((self._owners[landed],), norms.square(), accumulate=True)
+            self._norms[device] = self._transports.on(device).total(squares).sqrt()
+
+    # Reading.
+
+    def norms(self, device: torch.device) -> Tensor:
+        """The L2 norm of each parameter's gradient, in float64 and before any factor."""
+        return self._norms[device]
+
+    def alive(self) -> list[Gradient]:
+        """The gradients still in someone's hands that depend on the shard."""
+        found = (reference() for reference in self.issued)
+        gradients = [g for g in found if g is not None and g.full is None]
+        self.issued = list(map(weakref.ref, gradients))
+        return gradients
+
+    def fetch(self, gradients: Iterable[Gradient]) -> None:
+        """Turns gradients into plain tensors on this rank alone."""
+        batch: list[Gradient] = []
+        nbytes = 0
+        with torch.inference_mode(False), torch.no_grad():
+            for gradient in dict.fromkeys(gradients):
+                if gradient.unfinished:
+                    label = self.layout.params.label(gradient.param)
+                    raise RuntimeError(f"the gradient of {label} {UNFINISHED}")
+                if gradient.zero:
+                    gradient.full = self._blank(gradient.param).zero_()
+                    continue
+                batch.append(gradient)
+                nbytes += 4 * self.layout.plan.numels[gradient.param]
+                if nbytes > _FETCH_BYTES or len(batch) == MAX_ITEMS:
+                    self._assemble(batch)
+                    batch, nbytes = [], 0
+            if batch:
+                self._assemble(batch)
+
+    def note_step(self) -> None:
+        if self._fetching_steps < _FETCHING_STEPS:
+            self._fetching_steps = self._fetching_steps + 1 if self._fetched else 0
+            self._fetched = False
+            if self._fetching_steps == _FETCHING_STEPS:
+                warnings.warn(
+                    "this loop reads or writes whole gradients at every step, and each must be "
+                    'fetched from the ranks that own it. The result is right, but grad_sync="all_'
+                    'reduce" would be faster',
+                    stacklevel=2,
+                )
+
+    def _assemble(self, gradients: list[Gradient]) -> None:
+        if self._transports is None:
+            raise RuntimeError(
+                "this gradient was spread over the ranks by a ShardedOptimizer that is gone; "
+                "clone() a gradient to keep it"
+            )
+        self._fetched = True
+        plan, rank = self.layout.plan, self.layout.rank
+        pieces = {g.param: plan.pieces(g.param) for g in gradients}
+        wanted: dict[int, dict[int, None]] = defaultdict(dict)
+        for piece in (piece for found in pieces.values() for piece in found):
+            wanted[piece.rank][piece.param] = None
+        watch = self._transports.team.watch
+        parts = {
+            owner: watch.ask(owner, self._service, "a gradient", params=list(params))
+            for owner, params in wanted.items()
+            if owner != rank
+        }
+        parts[rank] = self._parts
+        for gradient in gradients:
+            full = self._blank(gradient.param)
+            blocks = [
+                parts[p.rank][p.param].narrow(0, p.part_offset, p.stop - p.start).to(full.device)
+                for p in pieces[gradient.param]
+            ]
+            gradient.full = full.copy_(torch.cat(blocks).mul_(gradient.factor).view(full.shape))
+
+    @contextlib.contextmanager
+    def _serve(self, sender: int, params: list[int]) -> Iterator[dict[int, Tensor]]:
+        yield {param: self._parts[param] for param in params}
+
+    def _allocate(self, param: int, numel: int) -> Tensor:
+        params = self.layout.params
+        dtype = self._options.gradient_dtype(params.dtypes[param])
+        return torch.zeros(numel, dtype=dtype, device=params.devices[param])
+
+    def _blank(self, param: int) -> Tensor:
+        params = self.layout.params
+        tensor, shape = params.tensors[param], params.shapes[param]
+        like = tensor if tensor.shape == shape else torch.empty(shape, device="meta")
+        return torch.empty_like(like, dtype=params.dtypes[param], device=params.devices[param])
+
+
+def _norms(views: list[Tensor]) -> Tensor:
+    """L2 norms that are finite whenever the elements are, as a loss scaler expects."""
+    if views[0].is_complex():
+        views = list(map(torch.view_as_real, views))
+    if views[0].is_cpu:  # float64 is slow here, and a look at the result is free
+        dtype = torch.promote_types(views[0].dtype, torch.float32)
+        norms = torch.stack(_torch.foreach_norm(views, 2, dtype=dtype)).double()
+        if norms.isfinite().all():
+            return norms
+    return torch.stack(_torch.foreach_norm(views, 2, dtype=torch.float64))

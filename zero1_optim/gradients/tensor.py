@@ -1,0 +1,285 @@
+"""``p.grad`` after a reduce-scatter: a tensor that stands for an average which no rank holds.
+
+No operation on it is a collective, since one rank alone may read a gradient. L2 norms, scaling and
+zeroing need no data. Anything else fetches the gradient, and then runs on the plain tensor.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .store import Factor, Gradient, GradientStore
+
+aten = torch.ops.aten
+
+
+class ShardedGradient(Tensor):
+    gradient: Gradient
+
+    __torch_function__ = _torch.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        shortcut = _SHORTCUTS.get(func)
+        result = shortcut(func, *args, **kwargs) if shortcut else NotImplemented
+        return _run_on_plain(func, args, kwargs) if result is NotImplemented else result
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, tensor: Tensor) -> None:
+        """Module.to() comes through here too, so the dtype and the device may change."""
+        gradient = self.gradient
+        if isinstance(tensor, ShardedGradient) and tensor.gradient is gradient:
+            return
+        gradient.full = plain(tensor).detach()
+        gradient.unfinished = False
+        param = gradient.store.layout.params.tensors[gradient.param]
+        if param.grad is self:
+            param.grad = gradient.full
+
+
+def _forward_to_plain(name: str) -> None:
+    def method(self: ShardedGradient, *args: Any, **kwargs: Any) -> Any:
+        return getattr(plain(self), name)(*args, **kwargs)
+
+    setattr(ShardedGradient, name, method)
+
+
+# These reach for the memory without going through the dispatcher.
+for _name in (
+    *("numpy", "tolist", "data_ptr", "storage", "untyped_storage", "apply_", "map_"),
+    *("__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__dlpack__"),
+):
+    _forward_to_plain(_name)
+_torch.allow_foreach(ShardedGradient)
+
+
+def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    strides = None
+    if shape is None and not like.is_contiguous():
+        strides = torch.empty_like(like, device="meta").stride()
+    tensor = _torch.make_wrapper_subclass(
+        ShardedGradient,
+        like.shape if shape is None else shape,
+        strides=strides,
+        dtype=like.dtype,
+        device=like.device,
+    )
+    tensor.gradient = gradient
+    return tensor
+
+
+def unfetched(tensor: Any) -> Gradient | None:
+    """What ``tensor`` stands for, if that is still spread over the ranks."""
+    if type(tensor) is ShardedGradient and tensor.gradient.full is None:
+        return tensor.gradient
+    return None
+
+
+def fetch(tensors: Iterable[Any]) -> None:
+    by_store: dict[GradientStore, list[Gradient]] = defaultdict(list)
+    for gradient in filter(None, map(unfetched, tensors)):
+        by_store[gradient.store].append(gradient)
+    for store, gradients in by_store.items():
+        store.fetch(gradients)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, ShardedGradient):
+        return tensor
+    fetch([tensor])
+    full = tensor.gradient.full
+    assert full is not None
+    return full if full.shape == tensor.shape else full.view(tensor.shape)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    fetch(leaves([args, list(kwargs.values())]))
+    originals: dict[int, Tensor] = {}
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(unwrap, value))
+        if isinstance(value, ShardedGradient):
+            originals[id(full := plain(value))] = value
+            return full
+        return value
+
+    args, kwargs = unwrap(args), {key: unwrap(value) for key, value in kwargs.items()}
+    result = func(*args, **kwargs)
+    return originals.get(id(result), result)  # an in-place operation returns its argument
+
+
+# Shortcuts. Each returns NotImplemented for arguments that need the data.
+
+
+def _ready(tensor: Any) -> Gradient | None:
+    gradient = unfetched(tensor)
+    return None if gradient is None or gradient.unfinished else gradient
+
+
+def _as_factor(value: Any, divide: bool) -> Factor | None:
+    """A real scalar as a factor, in a copy that the caller cannot change."""
+    if isinstance(value, Tensor):
+        if type(value) is not Tensor or value.numel() != 1 or value.is_complex():
+            return None
+        if not value.is_cpu:
+            value = value.detach().reshape(()).to(torch.float64, copy=True)
+            return value.reciprocal() if divide else value
+        value = value.item()
+    if isinstance(value, complex) or (divide and value == 0):
+        return None
+    return 1 / value if divide else float(value)
+
+
+def _scale(tensors: Sequence[Tensor], factor: Factor) -> list[Tensor]:
+    """Scales what it can, and returns the other tensors."""
+    products: dict[int, tuple[Factor, Factor]] = {}  # gradients that shared a factor still do
+    rest = []
+    for tensor in tensors:
+        gradient = _ready(tensor)
+        if gradient is None:
+            rest.append(tensor)
+            continue
+        old = gradient.factor
+        if id(old) not in products:
+            products[id(old)] = old, old * factor
+        gradient.factor = products[id(old)][1]
+    return rest
+
+
+def _norms(gradients: Sequence[Gradient], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    tables: dict[tuple[Any, ...], Tensor] = {}
+    norms = []
+    for gradient, dtype in zip(gradients, dtypes):
+        store = gradient.store
+        device = store.layout.params.devices[gradient.param]
+        if gradient.zero:
+            norms.append(torch.zeros((), dtype=dtype.to_real(), device=device))
+            continue
+        key = store, device, dtype, id(gradient.factor)
+        if key not in tables:
+            factor: Any = gradient.factor
+            tables[key] = (store.norms(device) * abs(factor)).to(dtype.to_real())
+        norms.append(tables[key][gradient.param])
+    return norms
+
+
+def _alias(func: Any, tensor: ShardedGradient) -> Any:
+    return stand_in(tensor.gradient, tensor) if unfetched(tensor) else NotImplemented
+
+
+def _view(func: Any, tensor: ShardedGradient, shape: Sequence[int]) -> Any:
+    if not (unfetched(tensor) and tensor.is_contiguous()):
+        return NotImplemented
+    resolved = torch.empty(tensor.shape, device="meta").view(shape).shape
+    return stand_in(tensor.gradient, tensor, resolved)
+
+
+def _norm(
+    func: Any,
+    tensor: Tensor,
+    ord: Any = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Any:
+    gradient = _ready(tensor)
+    if gradient is None or ord not in (2, None) or dim or keepdim:
+        return NotImplemented
+    return _norms([gradient], [dtype or tensor.dtype])[0]
+
+
+def _foreach_norm(func: Any, tensors: list[Tensor], ord: Any = 2, dtype: Any = None) -> Any:
+    if ord != 2:
+        return NotImplemented
+    gradients = list(map(_ready, tensors))
+    known = [(g, dtype or t.dtype) for g, t in zip(gradients, tensors) if g is not None]
+    norms = iter(_norms([g for g, _ in known], [d for _, d in known]))
+    return [
+        torch.linalg.vector_norm(plain(t), dtype=dtype) if g is None else next(norms)
+        for g, t in zip(gradients, tensors)
+    ]
+
+
+def _scale_(func: Any, tensor: Tensor, other: Any) -> Any:
+    factor = _as_factor(other, func in _DIVISIONS)
+    return NotImplemented if factor is None or _scale([tensor], factor) else tensor
+
+
+def _scaled(func: Any, tensor: Tensor, other: Any) -> Any:
+    gradient, factor = _ready(tensor), _as_factor(other, func in _DIVISIONS)
+    promotes = isinstance(other, Tensor) and (other.dim() > 0 or tensor.dim() == 0)
+    if gradient is None or gradient.zero or factor is None or promotes:
+        return NotImplemented
+    return stand_in(Gradient(gradient.store, gradient.param, gradient.factor * factor), tensor)
+
+
+def _foreach_scale_(func: Any, tensors: list[Tensor], other: Any) -> Any:
+    factor = _as_factor(other, func in _DIVISIONS)
+    if factor is None:
+        return NotImplemented
+    rest = _scale(tensors, factor)
+    return _run_on_plain(func, (rest, other), {}) if rest else None
+
+
+def _zero_(func: Any, tensor: Tensor, value: Any = 0) -> Any:
+    gradient = unfetched(tensor)
+    if gradient is None or value != 0:
+        return NotImplemented
+    gradient.zero, gradient.unfinished = True, False
+    return tensor
+
+
+def _foreach_zero_(func: Any, tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if _zero_(func, tensor) is NotImplemented:
+            plain(tensor).zero_()
+
+
+def _unscale_(func: Any, tensors: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> Any:
+    gradients = list(filter(None, map(_ready, tensors)))
+    factor = _as_factor(inverse_scale, divide=False)
+    if not gradients or factor is None:
+        return NotImplemented
+    norms = torch.stack(_norms(gradients, [torch.float64] * len(gradients)))
+    found_inf.masked_fill_(~norms.isfinite().all(), 1)
+    rest = _scale(tensors, factor)
+    return _run_on_plain(func, (rest, found_inf, inverse_scale), {}) if rest else None
+
+
+_DIVISIONS = {aten.div_.Tensor, aten.div_.Scalar, aten.div.Tensor, *_torch.FOREACH_DIV_}
+_SHORTCUTS: dict[Any, Callable[..., Any]] = {
+    func: shortcut
+    for shortcut, funcs in (
+        (_alias, [aten.detach.default, aten.alias.default]),
+        (_view, [aten.view.default]),
+        (_norm, [aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim]),
+        (_foreach_norm, [_torch.FOREACH_NORM]),
+        (_scale_, [aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar]),
+        (_scaled, [aten.mul.Tensor, aten.div.Tensor]),
+        (_foreach_scale_, [*_torch.FOREACH_MUL_, *_torch.FOREACH_DIV_]),
+        (_zero_, [aten.zero_.default, aten.fill_.Scalar]),
+        (_foreach_zero_, [_torch.FOREACH_ZERO_]),
+        (_unscale_, [_torch.UNSCALE_]),
+    )
+    for func in funcs
+}

@@ -1,0 +1,279 @@
+"""ShardedOptimizer: the torch.optim protocol, in front of an engine."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from . import _torch
+from .base import Base, cloned_base, resolve_options
+from .comm.gate import Point
+from .engine import Engine
+from .join import FollowHook
+from .options import DEFAULT_BUCKET_CAP_MB, Options
+from .parameters import Parameters
+from .summary import summarise
+
+
+class ShardedOptimizer(Optimizer, Joinable):
+    """``base_cls(params, **kw)``, with its state and gradients divided among the ranks.
+
+    Every rank of the process group builds it, and starts from the first rank's weights.
+
+    Args:
+        base_cls: the optimizer class, such as ``torch.optim.AdamW``.
+        params: whatever ``base_cls`` takes.
+        process_group: the ranks to shard over. Default: all.
+        grad_sync: who averages gradients. ``"reduce_scatter"`` keeps 1/N of them on each rank,
+            ``"all_reduce"`` keeps plain tensors, and ``"external"`` leaves them to someone else.
+            ``"auto"`` is external under DistributedDataParallel, and else a reduce-scatter.
+        partition: ``"elements"`` cuts tensors anywhere, and ``"tensors"`` keeps them whole.
+            ``"auto"`` cuts for torch's elementwise optimizers only.
+        bucket_cap_mb: the most MiB that travel at once.
+        master_dtype: keeps weights and state of narrower parameters in this dtype.
+        reduce_dtype: the dtype in which gradients travel. Default: their own.
+        timeout: how long to wait for another rank. Default: as long as the process group.
+        **kw: passed to ``base_cls``.
+    """
+
+    # Frameworks copy or subclass an optimizer without calling __init__, so all that changes is
+    # kept in the engine.
+    _engine: Engine
+
+    def __init__(
+        self,
+        base_cls: type[Optimizer],
+        params: ParamsT,
+        *,
+        process_group: "dist.ProcessGroup | None" = None,
+        grad_sync: str = "auto",
+        partition: str = "auto",
+        bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB,
+        master_dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | None = None,
+        timeout: timedelta | None = None,
+        **kw: Any,
+    ) -> None:
+        options = Options(
+            process_group, grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype, timeout
+        )
+        self._build(Base(base_cls, kw), options, params)
+
+    @classmethod
+    def from_optimizer(cls, optimizer: Optimizer, **options: Any) -> "ShardedOptimizer":
+        """Shards an optimizer that exists, with its groups and state. Use the result in its place.
+
+        ``options`` are the keyword arguments of ShardedOptimizer itself.
+        """
+        if isinstance(optimizer, ShardedOptimizer) or not isinstance(optimizer, Optimizer):
+            raise TypeError(f"from_optimizer takes a plain torch optimizer, not {type(optimizer)}")
+        unknown = options.keys() - {field.name for field in dataclasses.fields(Options)}
+        if unknown:
+            raise TypeError(
+                f"from_optimizer has no option {', '.join(sorted(unknown))}; hyperparameters come "
+                "from the optimizer"
+            )
+        saved = optimizer.state_dict()
+        self = object.__new__(cls)
+        self._build(cloned_base(optimizer), Options(**options), optimizer.param_groups)
+        self._engine.load_state_dict(saved)
+        return self
+
+    def _build(self, base: Base, options: Options, params: ParamsT, connect: bool = True) -> None:
+        Joinable.__init__(self)
+        Optimizer.__init__(self, params, {})  # checks the groups; the class's defaults follow
+        groups = vars(self).pop("param_groups")
+        del vars(self)["state"]
+        Parameters(groups)  # refuses what cannot be sharded before the class sees it
+        self.defaults = resolve_options(base, groups, 0)
+        self._engine = Engine(base, options, groups)
+        self._engine.start(connect)
+        weakref.finalize(self, self._engine.averager.drop).atexit = False
+
+    @property  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._engine.groups if hasattr(self, "_engine") else vars(self)["param_groups"]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.groups[:] = groups
+        else:
+            vars(self)["param_groups"] = groups
+
+    @property  # type: ignore[override]
+    def state(self) -> dict[Any, Any]:
+        """For each parameter, the state of the part that this rank owns."""
+        return self._engine.state
+
+    @state.setter
+    def state(self, state: dict[Any, Any]) -> None:
+        if not hasattr(self, "_engine"):
+            vars(self)["state"] = state
+        elif state is not self._engine.state:
+            self._engine.state.clear()
+            self._engine.state.update(state)
+
+    @_torch.never_compile
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates this rank's shard and shares it. All ranks call this."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._engine.step()
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, which starts from the first rank's weights. All ranks call this."""
+        if not hasattr(self, "_engine"):
+            super().add_param_group(param_group)
+            return
+        engine, count = self._engine, len(self.param_groups)
+
+        def append() -> None:
+            defaults, self.defaults = self.defaults, {}
+            try:
+                Optimizer.add_param_group(self, param_group)
+            finally:
+                self.defaults = defaults
+            Parameters(engine.groups)
+            resolve_options(engine.base, engine.groups, count)
+            engine.base.choose_partition(engine.partition, engine.groups)
+
+        engine.meet(Point.ADD_GROUP)
+        try:
+            engine.attempt(Point.ADD_GROUP, append)
+            engine.add_group()
+        except Exception:
+            del engine.groups[count:], engine.base.given[count:]
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole state in the plain optimizer's format. Any rank may call this, alone too."""
+        for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
+            hook(self)
+        state_dict = self._engine.state_dict()
+        for hook in _torch.optimizer_hooks(self, "state_dict_post"):
+            state_dict = _replaced(state_dict, hook(self, state_dict))
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keeps this rank's part of a state dict in the plain format. All ranks call this."""
+        state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
+        for hook in _torch.optimizer_hooks(self, "load_state_dict_pre"):
+            state_dict = _replaced(state_dict, hook(self, state_dict))
+        self._engine.load_state_dict(state_dict)
+        for hook in _torch.optimizer_hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Does nothing, as `state_dict` needs no preparation. It is for callers that expect it."""
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this context accumulate whole gradients, and send nothing."""
+        self._engine.averager.no_sync += 1
+        try:
+            yield
+        finally:
+            self._engine.averager.no_sync -= 1
+
+    def overlap_gather(self, model: nn.Module) -> None:
+        """Lets `step` return early: each parameter is awaited when it is first used."""
+        engine = self._engine
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"overlap_gather takes the model, not a {type(model).__name__}")
+        if engine.params.numbers.keys().isdisjoint(map(id, model.parameters())):
+            raise ValueError(
+                "overlap_gather takes the model whose parameters the optimizer updates"
+            )
+        engine.overlap.watch(model)
+
+    def summary(self) -> str:
+        """Prints and returns who owns what, and the mode in force. Any rank may call this."""
+        text = summarise(self._engine)
+        print(text)
+        return text
+
+    def close(self) -> None:
+        """Removes hooks, threads and buffers, and leaves plain gradients. All ranks call this."""
+        # While an error unwinds, the other ranks may never come.
+        self._engine.close(orderly=sys.exc_info()[1] is None)
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return FollowHook(self, self._engine, kwargs.get("divide_by_initial_world_size", True))
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._engine.params.devices[0]
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._engine.options.process_group or dist.group.WORLD
+
+    def __getstate__(self) -> dict[str, Any]:
+        engine = self._engine
+        if engine.options.process_group is not None:
+            raise TypeError(
+                "a process group cannot be copied or pickled; save state_dict() instead"
+            )
+        return {
+            "version": 1,
+            "base": (engine.base.cls, engine.base.arguments, engine.base.attributes),
+            "options": dataclasses.asdict(engine.options),
+            "groups": [
+                {**given, "params": g["params"]}
+                for given, g in zip(engine.base.given, engine.groups)
+            ],
+            "state_dict": engine.state_dict(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One rank alone may make a copy, so it meets the others only when it first trains."""
+        self._build(Base(*state["base"]), Options(**state["options"]), state["groups"], False)
+        self._engine.install(self._engine.stage(state["state_dict"]))
+
+
+def _replaced(value: Any, replacement: Any) -> Any:
+    return value if replacement is None else replacement
+
+
+class _ForOneClass(ShardedOptimizer):
+    _base_cls: type[Optimizer]
+
+    def __init__(self, params: ParamsT, **kw: Any) -> None:
+        super().__init__(self._base_cls, params, **kw)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (self._base_cls,), self.__getstate__()
+
+
+def _blank(base_cls: type[Optimizer]) -> ShardedOptimizer:
+    return object.__new__(sharded(base_cls))
+
+
+class ShardedAdamW(_ForOneClass):
+    """``ShardedOptimizer(torch.optim.AdamW, params, **kw)``."""
+
+    _base_cls = torch.optim.AdamW
+
+
+@functools.cache
+def sharded(base_cls: type[Optimizer]) -> type[_ForOneClass]:
+    """A subclass of ShardedOptimizer for ``base_cls``, whose constructor is ``(params, **kw)``."""
+    if base_cls is torch.optim.AdamW:
+        return ShardedAdamW
+    name = f"Sharded{Base(base_cls, {}).name}"
+    return type(name, (_ForOneClass,), {"_base_cls": base_cls, "__module__": __name__})

@@ -1,0 +1,70 @@
+"""The options of ShardedOptimizer, checked once."""
+
+import math
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Real
+
+import torch
+import torch.distributed as dist
+
+DEFAULT_BUCKET_CAP_MB = 8.0
+
+_CHOICES = {
+    "grad_sync": ("auto", "reduce_scatter", "all_reduce", "external"),
+    "partition": ("auto", "elements", "tensors"),
+    "master_dtype": (None, torch.float32, torch.float64),
+    "reduce_dtype": (None, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    process_group: "dist.ProcessGroup | None" = None
+    grad_sync: str = "auto"
+    partition: str = "auto"
+    bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB
+    master_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    timeout: timedelta | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                listed = ", ".join(map(repr, choices))
+                raise ValueError(f"{name} must be one of {listed}, not {getattr(self, name)!r}")
+        cap = self.bucket_cap_mb
+        if isinstance(cap, bool) or not isinstance(cap, Real) or not 0 < float(cap) < math.inf:
+            raise ValueError(f"bucket_cap_mb must be a positive number of MiB, not {cap!r}")
+        timeout = self.timeout
+        if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+            raise ValueError(f"timeout must be a positive datetime.timedelta, not {timeout!r}")
+        if self.process_group is not None and not isinstance(self.process_group, dist.ProcessGroup):
+            raise ValueError(
+                f"process_group must be a ProcessGroup that this rank belongs to, not "
+                f"{self.process_group!r}; build the optimizer on the group's members only"
+            )
+        if self.grad_sync == "external" and self.reduce_dtype is not None:
+            raise ValueError(
+                'reduce_dtype has no effect with grad_sync="external", where no gradient travels '
+                "through the optimizer; leave one of the two out"
+            )
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.bucket_cap_mb * 2**20)
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which a parameter of ``dtype`` is updated, and its state kept."""
+        master = self.master_dtype
+        if master is not None and dtype.is_floating_point and dtype.itemsize < master.itemsize:
+            return master
+        return dtype
+
+    def travel_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return self.reduce_dtype if self.reduce_dtype and dtype.is_floating_point else dtype
+
+    def gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype of the gradient shard, which keeps what a wide ``reduce_dtype`` gained."""
+        travel = self.travel_dtype(dtype)
+        return travel if travel.itemsize > dtype.itemsize else dtype

@@ -1,0 +1,100 @@
+"""Lets ``step()`` return while parameters are still arriving, without anyone seeing an old one.
+
+A parameter that is under way has its class swapped for one that waits at its first use, by
+whatever route the tensor was reached. Module hooks cover kernels that go around torch's functions.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from . import _torch
+from .gradients.tensor import leaves
+from .parameters import Parameters
+from .weights import Weights
+
+_waits: dict[int, Callable[[], None]] = {}  # by id() of the parameter
+
+_ATTRIBUTES = "grad shape dtype device ndim layout requires_grad is_leaf is_cuda is_cpu is_sparse"
+_READS_NO_DATA = {
+    *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()),
+    Tensor.grad.__set__,  # type: ignore[union-attr]
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__hash__),
+}
+
+
+class _Arriving(nn.Parameter):
+    @classmethod
+    @_torch.never_compile
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _READS_NO_DATA:
+            with _torch.without_torch_function():
+                return func(*args, **kwargs)
+        if _await(leaves([args, list(kwargs.values())])):
+            return func(*args, **kwargs)
+        with _torch.without_torch_function():
+            return func(*args, **kwargs)
+
+
+def _await(values: Iterable[Any]) -> bool:
+    arriving = [value for value in values if type(value) is _Arriving]
+    for param in arriving:
+        if id(param) in _waits:  # a copy of a parameter has the class, and nothing to wait for
+            with torch.profiler.record_function("zero1_optim.await_parameter"):
+                _waits[id(param)]()
+            _waits.pop(id(param), None)
+        param.__class__ = nn.Parameter  # type: ignore[assignment]
+    return bool(arriving)
+
+
+@_torch.never_compile
+def _before_forward(module: nn.Module, args: Any) -> None:
+    _await(module.parameters() if _torch.is_compiled(module) else _torch.own_parameters(module))
+
+
+class Overlap:
+    def __init__(self) -> None:
+        self._handles: dict[int, RemovableHandle] = {}
+        self._guarded: list[Tensor] = []
+        self._weights: Weights | None = None
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self._handles)
+
+    def watch(self, module: nn.Module) -> None:
+        opaque = _torch.is_compiled(module)  # compiled code takes all of its parameters at once
+        if id(module) not in self._handles:
+            hook = module.register_forward_pre_hook(_before_forward, prepend=True)
+            self._handles[id(module)] = hook
+        for child in () if opaque else module.children():
+            self.watch(child)
+
+    def leave_under_way(self, params: Parameters, weights: Weights) -> None:
+        self._weights = weights
+        for number in weights.arriving():
+            param = params.tensors[number]
+            if type(param) is nn.Parameter:
+                _waits[id(param)] = lambda number=number: weights.finish(number)  # type: ignore
+                param.__class__ = _Arriving
+                self._guarded.append(param)
+            else:
+                weights.finish(number)
+
+    def settle(self) -> None:
+        """Waits for every parameter."""
+        if self._weights is not None:
+            _await(self._guarded)
+            self._weights.finish_all()
+            self._weights, self._guarded = None, []
+
+    def close(self) -> None:
+        """Parameters that are still under way keep their guard, which removes itself."""
+        for handle in self._handles.values():
+            handle.remove()
+        self._handles.clear()
+        self._weights, self._guarded = None, []

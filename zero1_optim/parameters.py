@@ -1,0 +1,123 @@
+"""The user's parameters as one numbered list, and how they are laid out over the ranks."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch
+from .options import Options
+from .plan import Piece, Plan, Spec, make_plan, part_numel
+
+Groups = list[dict[str, Any]]
+
+
+def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _signature(groups: Groups) -> list[list[tuple[Any, ...]]]:
+    return [[(id(p), p.dtype, p.device, p.shape) for p in group["params"]] for group in groups]
+
+
+class Parameters:
+    """A snapshot of the parameter groups. A tensor that is listed twice has one number."""
+
+    def __init__(self, groups: Groups) -> None:
+        self.groups = groups
+        self.tensors: list[Tensor] = []
+        self.numbers: dict[int, int] = {}  # by id(): a weak reference would forbid swap_tensors
+        self.group_of: list[int] = []
+        self.listed: list[int] = []  # how often: the plain optimizer steps it that many times
+        self.names: list[str | None] = []
+        for index, group in enumerate(groups):
+            names = itertools.chain(group.get("param_names", ()), itertools.repeat(None))
+            for param, name in zip(group["params"], names):
+                if self.numbers.setdefault(id(param), len(self.tensors)) == len(self.tensors):
+                    self.tensors.append(param)
+                    self.group_of.append(index)
+                    self.listed.append(0)
+                    self.names.append(name)
+                self.listed[self.numbers[id(param)]] += 1
+        for number, param in enumerate(self.tensors):
+            self._check(number, param)
+        self.shapes = [p.shape for p in self.tensors]
+        self.dtypes = [p.dtype for p in self.tensors]
+        self.devices = [p.device for p in self.tensors]
+        self._signature = _signature(groups)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def changed(self) -> bool:
+        """Whether a parameter has been added, replaced, moved, cast or resized since."""
+        return self._signature != _signature(self.groups)
+
+    def label(self, number: int) -> str:
+        name = self.names[number]
+        return f"parameter {number}" + (f" ({name})" if name else "")
+
+    def specs(self) -> list[Spec]:
+        # A device goes by its order of appearance, as its index differs from rank to rank.
+        devices = list(dict.fromkeys(self.devices))
+        return [
+            Spec(
+                numel=p.numel(),
+                itemsize=p.element_size(),
+                kind=f"{p.dtype} on {p.device.type} {devices.index(p.device)}",
+                trainable=p.requires_grad,
+                on_cpu=p.device.type == "cpu",
+                group=group,
+            )
+            for p, group in zip(self.tensors, self.group_of)
+        ]
+
+    def check_separate(self) -> None:
+        """Two parameters over the same memory would get different owners, and lose updates."""
+        first: dict[tuple[torch.device, int], int] = {}
+        for number, p in enumerate(self.tensors):
+            if p.requires_grad and p.numel() and not p.is_meta:
+                other = first.setdefault((p.device, p.data_ptr()), number)
+                if other != number:
+                    raise ValueError(
+                        f"{self.label(other)} and {self.label(number)} are two tensors over the "
+                        "same memory; tie weights by using one Parameter in both places "
+                        "(b.weight = a.weight)"
+                    )
+
+    def _check(self, number: int, param: Tensor) -> None:
+        if _torch.is_dtensor(param):
+            raise TypeError(
+                f"{self.label(number)} is a DTensor, which is distributed already; give DTensor "
+                "parameters to a plain optimizer, or build the model without FSDP"
+            )
+        if param.layout is not torch.strided or torch.nn.parameter.is_lazy(param):
+            raise TypeError(
+                f"{self.label(number)} is sparse or not initialised yet, so it cannot be divided; "
+                "use a dense parameter, and run a lazy module once before building the optimizer"
+            )
+
+
+class Layout:
+    """A plan, applied to the parameters and seen from one rank."""
+
+    def __init__(self, params: Parameters, plan: Plan, rank: int) -> None:
+        self.params, self.plan, self.rank = params, plan, rank
+        self.parts = plan.parts(rank)
+
+    @classmethod
+    def make(
+        cls, params: Parameters, options: Options, partition: str, rank: int, size: int
+    ) -> "Layout":
+        return cls(params, make_plan(params.specs(), size, partition, options.bucket_bytes), rank)
+
+    def part_shape(self, number: int) -> torch.Size:
+        return part_shape(self.parts[number], self.params.shapes[number])
+
+
+def part_shape(pieces: Sequence[Piece], shape: torch.Size) -> torch.Size:
+    """A part that is the whole parameter keeps its shape; any other is flat."""
+    numel = part_numel(pieces)
+    return shape if numel == shape.numel() else torch.Size([numel])

@@ -1,0 +1,284 @@
+"""The user's optimizer, run on the pieces that this rank owns.
+
+The state lives in the outer optimizer's ``state``, one entry for each parameter's part. The inner
+optimizer borrows views of it for one call, so whatever a user does to ``state`` takes effect.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _torch
+from .base import Base
+from .options import Options
+from .parameters import Groups, Layout, hyperparameters
+from .plan import Piece, part_numel
+from .weights import Weights
+
+MASTER = "master_param"  # the key of the master weights in a parameter's state
+State = dict[Any, Any]
+
+# An update makes several passes over its tensors, which a CPU does faster within its cache.
+_CPU_SLICE_NUMEL = 1 << 17
+
+# Takes a piece and whether it is the whole tensor; returns its gradient and a pending factor.
+Source = Callable[[Piece, bool], tuple[Tensor, Any]]
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    """One parameter of the inner optimizer: a whole tensor, or a slice of a piece."""
+
+    piece: Piece
+    whole: bool
+    mastered: bool
+    tensor: Tensor
+    placeholder: Tensor  # its data between steps: the right shape, and no memory
+    updated: int = -1
+
+
+class Shard:
+    def __init__(self, layout: Layout, base: Base, options: Options, state: State) -> None:
+        self._layout, self._params, self._state = layout, layout.params, state
+        self._by_bucket: dict[int, list[_Slot]] | None = defaultdict(list)
+        self._slots: list[_Slot] = []
+        for param, pieces in layout.parts.items():
+            for slot, buckets in self._make_slots(param, pieces, options):
+                self._slots.append(slot)
+                for bucket in buckets:
+                    self._by_bucket[bucket].append(slot)
+        if not base.elementwise:  # it may count its calls, so it gets one for each step
+            self._by_bucket = None
+
+        self.inner = base.build(self._grouped(self._slots))
+        self._groups = list(self.inner.param_groups)
+        self._step = _torch.bare_step(self.inner)
+        self._turn = 0
+        self._before: dict[int, State] = {}
+        fresh = [slot for slot in self._slots if not state.get(self._outer(slot))]
+        for slot in fresh:  # Adagrad makes its state in its constructor
+            if self.inner.state.get(slot.tensor):
+                self._collect(slot, {})
+        self._forget_lent()
+
+    def begin(self) -> None:
+        """Starts a step."""
+        self._turn += 1
+        self._before = {}
+        for outer, inner in zip(self._params.groups, self._groups):
+            inner.update(hyperparameters(outer))
+
+    def update(
+        self, bucket: int | None, stepping: list[bool], source: Source, weights: Weights
+    ) -> None:
+        """Updates what this step has not yet, in a bucket or (None) everywhere."""
+        if self._by_bucket is None:
+            if bucket is None:
+                self._run_all(stepping, source, weights)
+            return
+        slots = [
+            slot
+            for slot in (() if bucket is None else self._by_bucket.get(bucket, ()))
+            if slot.updated != self._turn and stepping[slot.piece.param]
+        ]
+        if slots:
+            members = self._grouped(slots)
+            for group, tensors in zip(self._groups, members):
+                group["params"] = tensors
+            self.inner.param_groups = [group for group in self._groups if group["params"]]
+            self._run(slots, [], source, weights)
+
+    def note_stepped(self, stepping: list[bool]) -> None:
+        """Gives every stepped parameter an entry, so that ``state`` is empty on all ranks or none."""
+        for param, stepped in zip(self._params.tensors, stepping):
+            if stepped and param not in self._state:
+                self._state[param] = {}
+
+    def _run_all(self, stepping: list[bool], source: Source, weights: Weights) -> None:
+        """Lets the class keep values in its groups, and in ``state`` beside the parameters'."""
+        self.inner.state.update(_extras(self._state))
+        active = [slot for slot in self._slots if stepping[slot.piece.param]]
+        idle = [slot for slot in self._slots if not stepping[slot.piece.param]]
+        self._run(active, idle, source, weights)
+        self._state.update(_extras(self.inner.state))
+        for outer, inner in zip(self._params.groups, self.inner.param_groups):
+            outer.update(hyperparameters(inner))
+
+    def _run(self, slots: list[_Slot], idle: list[_Slot], source: Source, weights: Weights) -> None:
+        lent = [self._lend(slot) for slot in slots]
+        for slot in idle:
+            self._lend(slot)
+        targets = [self._bind(slot, weights) for slot in slots]
+        for slot, grad in zip(slots, _gradients(slots, source)):
+            slot.tensor.grad = grad
+        self._step(self.inner)
+        for slot, given, target in zip(slots, lent, targets):
+            # Some classes assign to p.data, where torch's write in place.
+            if slot.mastered or slot.tensor.data_ptr() != target.data_ptr():
+                self._write_back(slot, target)
+            self._collect(slot, given)
+            slot.tensor.grad, slot.tensor.data, slot.updated = None, slot.placeholder, self._turn
+        self._forget_lent()
+
+    def _bind(self, slot: _Slot, weights: Weights) -> Tensor:
+        """Points the inner parameter at the weights or their master. Returns the weights."""
+        piece = slot.piece
+        target = weights.data(piece.param)
+        if not slot.whole:
+            target = target.view(-1)[piece.start : piece.stop]
+        if not slot.mastered:
+            slot.tensor.data = target
+            return target
+        master = self._master(slot)
+        if MASTER in self._before[piece.param]:
+            # Where the weights are no longer the rounded master, someone has written them.
+            untouched = master.to(target.dtype) == target
+            torch.where(untouched, master, target.to(master.dtype), out=master)
+        else:
+            master.copy_(target)
+        slot.tensor.data = master
+        return target
+
+    def _write_back(self, slot: _Slot, target: Tensor) -> None:
+        if slot.mastered and slot.tensor.data_ptr() != self._master(slot).data_ptr():
+            self._master(slot).copy_(slot.tensor)
+        target.copy_(slot.tensor)
+
+    def _master(self, slot: _Slot) -> Tensor:
+        state = self._state[self._outer(slot)]
+        if MASTER not in state:
+            state[MASTER] = slot.placeholder.new_empty(self._layout.part_shape(slot.piece.param))
+        return state[MASTER] if slot.whole else _cut(slot.piece, state[MASTER])
+
+    def _lend(self, slot: _Slot) -> State:
+        state = self._state[self._outer(slot)]
+        if slot.whole and not slot.mastered:
+            self.inner.state[slot.tensor] = state
+            return state
+        # Every slice starts from the state as it was before this step.
+        before = self._before.setdefault(slot.piece.param, dict(state))
+        lent = {key: value for key, value in before.items() if key != MASTER}
+        if not slot.whole:
+            shape = self._layout.part_shape(slot.piece.param)
+            lent = {key: _slice(slot.piece, shape, value) for key, value in lent.items()}
+        self.inner.state[slot.tensor] = dict(lent)
+        return lent
+
+    def _collect(self, slot: _Slot, lent: State) -> None:
+        result, outer = self.inner.state[slot.tensor], self._outer(slot)
+        if slot.whole:
+            if slot.mastered and MASTER in self._state[outer]:
+                result[MASTER] = self._state[outer][MASTER]
+            self._state[outer] = result
+            return
+        state = self._state[outer]
+        for key, value in result.items():
+            if not (isinstance(value, Tensor) and value.shape == slot.tensor.shape):
+                state[key] = value
+            elif value is not lent.get(key):
+                if not isinstance(state.get(key), Tensor):
+                    state[key] = value.new_empty(self._layout.part_shape(slot.piece.param))
+                _cut(slot.piece, state[key]).copy_(value)
+
+    def _forget_lent(self) -> None:
+        extras = _extras(self.inner.state) if self._by_bucket is None else {}
+        self.inner.state.clear()
+        self.inner.state.update(extras)
+
+    def _outer(self, slot: _Slot) -> Tensor:
+        return self._params.tensors[slot.piece.param]
+
+    def _grouped(self, slots: list[_Slot]) -> list[list[Tensor]]:
+        members: list[list[Tensor]] = [[] for _ in self._params.groups]
+        for slot in slots:
+            param = slot.piece.param
+            members[self._params.group_of[param]] += [slot.tensor] * self._params.listed[param]
+        return members
+
+    def _make_slots(
+        self, param: int, pieces: list[Piece], options: Options
+    ) -> Iterator[tuple[_Slot, list[int]]]:
+        outer = self._params.tensors[param]
+        dtype = options.update_dtype(outer.dtype)
+        nothing = torch.zeros((), dtype=dtype, device=outer.device)
+
+        def slot(piece: Piece, whole: bool) -> _Slot:
+            placeholder = nothing.expand(outer.shape if whole else (piece.stop - piece.start,))
+            tensor = nn.Parameter(
+                placeholder, requires_grad=dtype.is_floating_point or dtype.is_complex
+            )
+            vars(tensor).update(vars(outer))  # some classes read marks that users put on parameters
+            return _Slot(piece, whole, dtype != outer.dtype, tensor, placeholder)
+
+        if part_numel(pieces) == outer.numel():
+            yield slot(pieces[0]._replace(stop=outer.numel()), True), [p.bucket for p in pieces]
+            return
+        for piece in pieces:
+            length = _CPU_SLICE_NUMEL if outer.is_cpu else piece.stop - piece.start
+            for start in range(piece.start, piece.stop, length):
+                stop, offset = (
+                    min(start + length, piece.stop),
+                    piece.part_offset + start - piece.start,
+                )
+                cut = piece._replace(start=start, stop=stop, part_offset=offset)
+                yield slot(cut, False), [piece.bucket]
+
+
+def _gradients(slots: list[_Slot], source: Source) -> list[Tensor]:
+    """Each slot's gradient, in its shape and dtype, with any pending factor applied to a copy."""
+    grads = []
+    scaled: dict[int, tuple[Any, list[int]]] = {}
+    for position, slot in enumerate(slots):
+        grad, factor = source(slot.piece, slot.whole)
+        grads.append(grad if grad.dtype is slot.tensor.dtype else grad.to(slot.tensor.dtype))
+        if isinstance(factor, Tensor) or factor != 1:
+            scaled.setdefault(id(factor), (factor, []))[1].append(position)
+    for factor, positions in scaled.values():
+        chosen = [grads[position] for position in positions]
+        if isinstance(factor, Tensor):  # of the same dtype, to stay with one kernel
+            factor = factor.to(torch.promote_types(chosen[0].dtype.to_real(), torch.float32))
+        for position, product in zip(positions, _torch.foreach_mul(chosen, factor)):
+            grads[position] = product.to(grads[position].dtype)
+    return grads
+
+
+def _cut(piece: Piece, part: Tensor) -> Tensor:
+    return part.narrow(0, piece.part_offset, piece.stop - piece.start)
+
+
+def _slice(piece: Piece, part_shape: torch.Size, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    if value.dim() == 0:  # a step count, which each slice's update advances
+        return value.clone()
+    if value.shape != part_shape:
+        raise RuntimeError(
+            f"optimizer.state holds a tensor of shape {tuple(value.shape)} for parameter "
+            f"{piece.param}, but this rank's part has shape {tuple(part_shape)}; to set whole "
+            "tensors, use load_state_dict()"
+        )
+    return _cut(piece, value)
+
+
+def _extras(state: State) -> State:
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+
+
+class Plain:
+    """The user's optimizer as it is, for a process without peers."""
+
+    def __init__(self, groups: Groups, base: Base, state: State) -> None:
+        self.inner = base.build([group["params"] for group in groups])
+        for key, value in self.inner.state.items():
+            if not state.get(key):
+                state[key] = value
+        self.inner.state, self.inner.param_groups = state, groups  # type: ignore[assignment]
+        self._step = _torch.bare_step(self.inner)
+
+    def step(self) -> None:
+        self._step(self.inner)

@@ -1,0 +1,238 @@
+"""One step: agree on the gradients, update the shard, and share it, bucket by bucket."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch, agreement
+from .comm import codec
+from .comm.gate import Meeting, Point, digest
+from .gradients.averager import Averager
+from .gradients.round import Reducer
+from .gradients.tensor import plain, unfetched
+from .overlap import Overlap
+from .parameters import Layout, hyperparameters
+from .plan import Piece
+from .shard import Shard
+from .state import StateService
+from .weights import Weights
+
+_UNAVERAGED, _WRITTEN = 1, 2  # flags at the gate
+
+
+class Gradients:
+    """What a step reads: for each parameter, nothing, a plain tensor, or the shard and a factor."""
+
+    def __init__(self, layout: Layout, reducer: Reducer | None, sparse: bool) -> None:
+        self._layout, self._sparse = layout, sparse
+        self._store = reducer.store if reducer else None
+        self.stepping = [False] * len(layout.params)
+        self.factors: dict[int, Any] = {}  # None for a gradient that has been zeroed
+        self.wholes: dict[int, Tensor] = {}
+        self.parts: dict[int, Tensor] = {}  # under Join, sent by a rank that has the whole
+
+    def take(self, grads: list[Tensor | None]) -> "Gradients":
+        for param, grad in enumerate(grads):
+            if grad is not None:
+                self.stepping[param] = True
+                gradient = unfetched(grad)
+                if gradient and gradient.store is self._store and gradient.param == param:
+                    self.factors[param] = None if gradient.zero else gradient.factor
+                else:
+                    self.wholes[param] = plain(grad)
+        return self
+
+    def __call__(self, piece: Piece, whole: bool) -> tuple[Tensor, Any]:
+        param = piece.param
+        if param in self.wholes:
+            grad = self.wholes[param]
+            if not (grad.is_sparse and self._sparse):
+                grad = self.wholes[param] = (
+                    grad.to_dense() if grad.is_sparse else grad
+                ).contiguous()
+            return (grad if whole else grad.view(-1)[piece.start : piece.stop]), 1
+        assert self._store is not None
+        part = self.parts[param] if param in self.parts else self._store.part(param)
+        if whole:
+            grad = part.view(self._layout.params.shapes[param])
+        else:
+            grad = part.narrow(0, piece.part_offset, piece.stop - piece.start)
+        factor = self.factors.get(param, 1)
+        return (torch.zeros_like(grad), 1) if factor is None else (grad, factor)
+
+
+def step_alone(layout: Layout, shard: Shard) -> None:
+    """Without peers, a shard is only needed for master weights."""
+    gradients = Gradients(layout, None, sparse=True).take([p.grad for p in layout.params.tensors])
+    weights = Weights(layout.params, math.inf)
+    shard.begin()
+    for bucket in (None, *layout.plan.order):
+        shard.update(bucket, gradients.stepping, gradients, weights)
+    weights.finish_all()
+    _mark_written(layout, gradients.stepping)
+
+
+def _mark_written(layout: Layout, stepping: list[bool]) -> None:
+    """Makes a backward through the old weights raise, as it does after a plain step."""
+    stepped = [param for param, on in zip(layout.params.tensors, stepping) if on]
+    torch.autograd.graph.increment_version(stepped)
+
+
+class Stepper:
+    """The steps of one optimizer that has peers."""
+
+    def __init__(
+        self, number: int, averager: Averager, service: StateService, overlap: Overlap, sparse: bool
+    ) -> None:
+        self.steps = 0
+        self._number, self._averager, self._service = number, averager, service
+        self._overlap, self._sparse = overlap, sparse
+        self._writes: int | None = None
+        self._warned: set[str] = set()
+        self._leading: Gradients | None = None
+
+    @property
+    def _reducer(self) -> Reducer:
+        assert self._averager.reducer is not None
+        return self._averager.reducer
+
+    def step(self, shard: Shard) -> None:
+        layout, team = self._reducer.store.layout, self._reducer.transports.team
+        params = layout.params
+        while True:
+            grads = [param.grad for param in params.tensors]
+            flags = _UNAVERAGED * self._averager.unaveraged(grads)
+            if "weights" not in self._warned and self._writes != _torch.write_count(params.tensors):
+                flags |= _WRITTEN
+            mask = digest(bytes([grad is not None for grad in grads]))
+            groups = digest(
+                [sorted(g.items()) for g in agreement.show_hyperparameters(params.groups)]
+            )
+            self._leading = Gradients(layout, self._reducer, self._sparse).take(grads)
+            meeting = team.gate.meet(Point.STEP, self._number, flags, (mask, groups))
+            if not meeting.flags & _UNAVERAGED:
+                break
+            self._leading = None
+            del grads
+            with team.watch.together(Point.STEP.value):
+                self._averager.finish_round()
+        gradients = self._leading
+        try:
+            self._check(meeting, gradients.stepping)
+            if meeting.followers:
+                self._find_leader(following=False)
+                team.gate.union(b"\0", Point.STEP.value)  # until the followers have their copies
+        finally:
+            self._leading = None
+        self._update(shard, gradients, overlap=self._overlap.enabled)
+
+    def follow(self, shard: Shard, meeting: Meeting) -> None:
+        """Under Join, steps with the gradients and rates of a rank that still has inputs."""
+        if meeting.flags & _UNAVERAGED:
+            self._averager.finish_round(following=True)
+            return
+        layout, team = self._reducer.store.layout, self._reducer.transports.team
+        self._check(meeting, None)
+        leader = self._find_leader(following=True)
+        told = team.watch.ask(leader, f"step/{self._number}", "its step, under Join")
+        team.gate.union(b"\0", Point.STEP.value)
+        gradients = Gradients(layout, self._reducer, self._sparse)
+        gradients.stepping, devices = told["stepping"], layout.params.devices
+        for name in ("factors", "parts", "wholes"):
+            moved = {
+                i: v.to(devices[i]) if isinstance(v, Tensor) else v for i, v in told[name].items()
+            }
+            setattr(gradients, name, moved)
+        for param in told["sparse"] if self._sparse else ():
+            gradients.wholes[param] = gradients.wholes[param].to_sparse(1)
+        for group, values in zip(layout.params.groups, told["groups"]):
+            for key, value in values.items():
+                old = group.get(key)
+                group[key] = old.copy_(value) if isinstance(old, Tensor) else value
+        self._update(shard, gradients, overlap=False)
+
+    @contextlib.contextmanager
+    def lead(self, sender: int) -> Iterator[dict[str, Any]]:
+        """What a follower needs for this step. Runs on the responder, while this rank waits."""
+        gradients, layout = self._leading, self._reducer.store.layout
+        assert gradients is not None
+        theirs = layout.plan.parts(sender)
+        needed = [param for param in theirs if param in gradients.wholes]
+        sparse = [param for param in needed if gradients.wholes[param].is_sparse]
+        parts = {
+            param: torch.cat([gradients(piece, False)[0] for piece in theirs[param]])
+            for param in needed
+            if param not in sparse
+        }
+        self._reducer.transports.team.side.copier.mark(set(layout.params.devices))
+        yield {
+            "stepping": gradients.stepping,
+            "factors": {p: factor for p, factor in gradients.factors.items() if p in theirs},
+            "parts": parts,
+            "wholes": {param: gradients.wholes[param] for param in sparse},
+            "sparse": sparse,
+            "groups": [codec.encodable(hyperparameters(group)) for group in layout.params.groups],
+        }
+
+    def _find_leader(self, following: bool) -> int:
+        team = self._reducer.transports.team
+        active = bytearray(team.link.size)
+        active[team.link.rank] = not following
+        return team.gate.union(bytes(active), Point.STEP.value).index(1)
+
+    def _check(self, meeting: Meeting, stepping: list[bool] | None) -> None:
+        """Every rank takes the same branches here, as they follow from the meeting."""
+        team, params = self._reducer.transports.team, self._reducer.store.layout.params
+        same_gradients, same_groups = meeting.agreed
+        if not same_gradients:
+            raise RuntimeError(agreement.gradient_difference(team, params, stepping))
+        if meeting.followers:  # whose rates and weights may lag
+            return
+        if not same_groups and "groups" not in self._warned:
+            self._complain("groups", agreement.hyperparameter_difference(team, params.groups))
+        if meeting.flags & _WRITTEN:
+            self._complain("weights", agreement.weight_difference(team, params))
+
+    def _complain(self, topic: str, difference: str | None) -> None:
+        """A difference from the start is a mistake; a later one should not end a long job."""
+        if difference is not None:
+            if self.steps == 0:
+                raise ValueError(difference)
+            self._warned.add(topic)
+            warnings.warn(
+                f"{difference}. Each piece now follows the rank that owns it", stacklevel=2
+            )
+
+    def _update(self, shard: Shard, gradients: Gradients, overlap: bool) -> None:
+        reducer = self._reducer
+        layout, team, stepping = reducer.store.layout, reducer.transports.team, gradients.stepping
+        params = layout.params
+        weights = Weights(params, math.inf if overlap else 2 * reducer.options.bucket_bytes)
+        with team.watch.together(Point.STEP.value), torch.no_grad():
+            with self._service.changing(), torch.profiler.record_function("zero1_optim.update"):
+                shard.begin()
+                shard.update(None, stepping, gradients, weights)
+                for number in reversed(reducer.order):  # the order in which forward needs them
+                    bucket = layout.plan.buckets[number]
+                    if any(stepping[span.param] for span in bucket.spans):
+                        shard.update(number, stepping, gradients, weights)
+                        device = params.devices[bucket.spans[0].param]
+                        weights.share(bucket, reducer.transports.on(device))
+                shard.note_stepped(stepping)
+                team.side.copier.mark(set(params.devices))
+            _mark_written(layout, stepping)
+            self._writes = _torch.write_count(params.tensors)
+            if overlap:
+                self._overlap.leave_under_way(params, weights)
+            else:
+                with torch.profiler.record_function("zero1_optim.gather"):
+                    weights.finish_all()
+        self.steps += 1
+        team.gate.steps = max(team.gate.steps, self.steps)
+        self._averager.stepped()
+        reducer.store.note_step()
