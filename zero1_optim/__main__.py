@@ -1,0 +1,24 @@
+"""``python -m zero1_optim``: picks the subcommand."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .demo import command as demo_command
+from .memory import command as estimate_command
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line and returns its exit status."""
+    commands = {"demo": demo_command, "estimate": estimate_command}
+    parser = argparse.ArgumentParser(prog="python -m zero1_optim")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in commands.items():
+        summary = command.SUMMARY
+        command.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    return commands[args.command].run(subparsers.choices[args.command], args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
