@@ -1,0 +1,219 @@
+"""How many bytes a rank will hold, worked out with no process group and no training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from ..base import Base, resolve_options
+from ..options import DEFAULT_BUCKET_CAP_MB, Options
+from ..parameters import Groups, Parameters
+from ..plan import make_plan, part_numel
+from .count import parse_count
+from .trial import trial_state_bytes
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes on the rank that holds most. Activations are not included."""
+
+    parameter_bytes: int
+    gradient_bytes: int
+    state_bytes: int  # with the master weights
+    staging_bytes: int  # held only while gradients or weights travel
+    unsharded: "MemoryEstimate | None" = None  # the same training with nothing divided
+
+    @property
+    def total_bytes(self) -> int:
+        return self.parameter_bytes + self.gradient_bytes + self.state_bytes + self.staging_bytes
+
+    def __str__(self) -> str:
+        rows = {
+            "parameters": "parameter_bytes",
+            "gradients": "gradient_bytes",
+            "optimizer state": "state_bytes",
+            "staging": "staging_bytes",
+            "total": "total_bytes",
+        }
+        columns = {"per rank": self} | ({"unsharded": self.unsharded} if self.unsharded else {})
+        lines = [f"{'':<16}" + "".join(f"{title:>13}" for title in columns)]
+        for label, name in rows.items():
+            cells = (_show_bytes(getattr(column, name)) for column in columns.values())
+            lines.append(f"{label:<16}" + "".join(f"{cell:>13}" for cell in cells))
+        return "\n".join([*lines, "Activations are not included. 1 GB is 10^9 bytes."])
+
+
+def estimate_memory(
+    params_or_count: ParamsT | int | float | str,
+    *,
+    world_size: int,
+    dtype: torch.dtype | None = None,
+    base_cls: type[Optimizer] = torch.optim.AdamW,
+    grad_sync: str = "auto",
+    partition: str = "auto",
+    bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB,
+    master_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype | None = None,
+    **kw: Any,
+) -> MemoryEstimate:
+    """The memory that ``ShardedOptimizer(base_cls, params, ...)`` will take on the fullest rank.
+
+    Left out are activations, the optimizer's temporaries, the backend's own buffers, and what
+    DistributedDataParallel adds. For a model in DDP, pass ``grad_sync="external"``.
+
+    Args:
+        params_or_count: whatever an optimizer takes, on the meta device too, or a count such as
+            ``7.5e9`` or ``"125m"``. A count says nothing of shapes: it serves elementwise
+            optimizers only, and its staging lacks twice the size of the largest tensor.
+            Meta parameters are taken to be bound for an accelerator.
+        world_size: the number of ranks.
+        dtype: that of the floating-point parameters. Default: their own, or fp32 for a count.
+
+    The other arguments are those of ShardedOptimizer.
+    """
+    if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
+        raise ValueError(f"world_size must be a whole number from 1 up, not {world_size!r}")
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+    options = Options(None, grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype)
+    base = Base(base_cls, kw)
+    if isinstance(params_or_count, int | float | str):
+        return _from_count(parse_count(params_or_count), dtype, world_size, base, options)
+    return _from_parameters(_copy_groups(params_or_count, dtype), world_size, base, options)
+
+
+def _from_count(
+    count: int, dtype: torch.dtype | None, size: int, base: Base, options: Options
+) -> MemoryEstimate:
+    if not base.elementwise or options.partition == "tensors":
+        raise ValueError(
+            f"with whole tensors the memory of {base.name} depends on their shapes, which a count "
+            'does not give; pass the parameters of a model built under torch.device("meta")'
+        )
+    tensor = torch.zeros((), dtype=dtype or torch.float32).expand(count).requires_grad_()
+    groups: Groups = [{"params": [tensor]}]
+    resolve_options(base, groups, 0)
+    model = _Model(Parameters(groups), base, options, "elements", largest_bytes=0)
+    return replace(model.on_rank({0: -(-count // size)}, size), unsharded=model.unsharded())
+
+
+def _from_parameters(groups: Groups, size: int, base: Base, options: Options) -> MemoryEstimate:
+    params = Parameters(groups)
+    resolve_options(base, groups, 0)
+    partition = base.choose_partition(options.partition, groups)
+    largest_bytes = max((p.nbytes for p in params.tensors if p.requires_grad), default=0)
+    model = _Model(params, base, options, partition, largest_bytes)
+    plan = make_plan(params.specs(), size, partition, options.bucket_bytes)
+
+    owned: dict[int, dict[int, int]] = {0: {}}
+    for param in model.trainable:
+        # Among equal shards rank 0's is never the one that is cut short.
+        pieces = plan.pieces(param, 0 if partition == "elements" else None)
+        if pieces:
+            owned.setdefault(pieces[0].rank, {})[param] = part_numel(pieces)
+    estimates = (model.on_rank(parts, size) for parts in owned.values())
+    fullest = max(estimates, key=lambda estimate: estimate.total_bytes)
+    return replace(fullest, unsharded=model.unsharded())
+
+
+def _copy_groups(params: ParamsT, dtype: torch.dtype | None) -> Groups:
+    """Groups that may be written to, over parameters as they would be after a cast."""
+    given = params if isinstance(params, Tensor) else list(params)  # torch refuses a tensor well
+    if isinstance(given, list):
+        given = [dict(item) if isinstance(item, dict) else item for item in given]
+    groups = Optimizer(given, {}).param_groups  # type: ignore[arg-type]
+    cast: dict[Tensor, Tensor] = {}
+    for p in (p for group in groups for p in group["params"]):
+        if dtype is not None and p.is_floating_point():
+            cast[p] = p.new_zeros((), dtype=dtype).expand(p.shape).requires_grad_(p.requires_grad)
+    return [{**group, "params": [cast.get(p, p) for p in group["params"]]} for group in groups]
+
+
+class _Model:
+    """Prices a rank's parts, given as the number of elements that it owns of each parameter."""
+
+    def __init__(
+        self, params: Parameters, base: Base, options: Options, partition: str, largest_bytes: int
+    ) -> None:
+        self._params, self._base, self._options = params, base, options
+        self._partition, self._largest_bytes = partition, largest_bytes
+        self.trainable = {i: p.numel() for i, p in enumerate(params.tensors) if p.requires_grad}
+        self._parameter_bytes = sum(p.nbytes for p in params.tensors)
+        self._gradient_bytes = self._bytes(self.trainable, lambda dtype: dtype)
+        self._travel_bytes = self._bytes(self.trainable, options.travel_dtype)
+        self._on_cpu = any(device.type == "cpu" for device in params.devices)
+        self._measured: dict[tuple[object, ...], int] = {}
+
+    def unsharded(self) -> MemoryEstimate:
+        state_bytes = self._state_bytes(self.trainable)
+        return MemoryEstimate(self._parameter_bytes, self._gradient_bytes, state_bytes, 0)
+
+    def on_rank(self, parts: dict[int, int], size: int) -> MemoryEstimate:
+        if size == 1:
+            return self.unsharded()
+        options = self._options
+        if options.grad_sync == "external":
+            gradient_bytes, backward_bytes = self._gradient_bytes, 0
+        elif options.grad_sync == "all_reduce":  # it averages copies
+            gradient_bytes, backward_bytes = self._gradient_bytes, self._travel_bytes
+        else:
+            gradient_bytes = self._bytes(parts, options.gradient_dtype)
+            backward_bytes = self._reduce_scatter_bytes(parts, size)
+
+        step_bytes = min(3 * options.bucket_bytes, self._gradient_bytes)  # packed weights
+        if not self._base.elementwise:  # it gets all its gradients at once, clipped or widened
+            step_bytes = max(step_bytes, self._bytes(parts, options.update_dtype))
+        staging_bytes = max(backward_bytes, step_bytes)
+        return MemoryEstimate(
+            self._parameter_bytes, gradient_bytes, self._state_bytes(parts), staging_bytes
+        )
+
+    def _reduce_scatter_bytes(self, parts: dict[int, int], size: int) -> int:
+        """One bucket filling, two under way, and two whole gradients.
+
+        A large gradient lives until its last bucket has left, while autograd makes the next.
+        """
+        full_bytes, bucket_bytes = self._gradient_bytes, self._options.bucket_bytes
+        waiting = 2 * self._largest_bytes + min(bucket_bytes, full_bytes)
+        sent = min(2 * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
+        received = sent
+        if self._partition == "tensors" and self._on_cpu:  # the owner hears from every peer
+            received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
+        return waiting + sent + received
+
+    def _bytes(self, parts: dict[int, int], dtype_of: Callable[[torch.dtype], torch.dtype]) -> int:
+        return sum(n * dtype_of(self._params.dtypes[param]).itemsize for param, n in parts.items())
+
+    def _state_bytes(self, parts: dict[int, int]) -> int:
+        total = 0
+        for param, numel in parts.items():
+            if self._base.elementwise or self._partition == "elements":
+                one, two = self._measure(param, (1,)), self._measure(param, (2,))
+                total += one + (numel - 1) * (two - one)
+            else:
+                total += self._measure(param, self._params.shapes[param])
+        return total
+
+    def _measure(self, param: int, shape: tuple[int, ...]) -> int:
+        """The state and the master of a tensor of ``shape`` in a parameter's place."""
+        tensor, group = self._params.tensors[param], self._params.group_of[param]
+        key = shape, tensor.dtype, group
+        if key not in self._measured:
+            dtype = self._options.update_dtype(tensor.dtype)
+            sample = torch.empty(shape, dtype=dtype, device="meta")
+            state_bytes = trial_state_bytes(
+                self._base, self._base.given[group], sample, tensor.device
+            )
+            self._measured[key] = state_bytes + (sample.nbytes if dtype != tensor.dtype else 0)
+        return self._measured[key]
+
+
+def _show_bytes(count: int) -> str:
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= scale:
+            return f"{count / scale:,.2f} {unit}"
+    return f"{count} B"
