@@ -1,0 +1,143 @@
+"""Importing this module lets Lightning take ``Trainer(strategy="zero1")``."""
+
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .optimizer import ShardedOptimizer, sharded
+from .options import DEFAULT_BUCKET_CAP_MB, Options
+
+try:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+    from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+except ModuleNotFoundError as error:
+    if (error.name or "").partition(".")[0] != "lightning":
+        raise  # Lightning is there, and lacks something of its own
+    raise ModuleNotFoundError(
+        "zero1_optim.lightning needs the lightning package, which is not installed; run "
+        '`pip install "zero1_optim[lightning]"`',
+        name="lightning",
+    ) from error
+
+__all__ = ["Zero1Strategy"]
+
+
+class Zero1Strategy(DDPStrategy):
+    """DDPStrategy that shards the optimizers which ``configure_optimizers`` returns.
+
+    The named options are those of ShardedOptimizer. The rest go to DDPStrategy, whose ``timeout``
+    holds for the optimizers too. An optimizer that is sharded already keeps its own options.
+    """
+
+    strategy_name = "zero1"
+
+    def __init__(
+        self,
+        *,
+        grad_sync: str = "reduce_scatter",
+        partition: str = "auto",
+        bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB,
+        master_dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | None = None,
+        **kw: Any,
+    ) -> None:
+        if kw.get("model_averaging_period") is not None:
+            raise ValueError(
+                "model_averaging_period lets each rank train weights of its own, which a sharded "
+                "optimizer cannot; leave it out, or use DDPStrategy"
+            )
+        # Checked here, before any process is launched.
+        self._options = Options(
+            kw.get("process_group"), grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype
+        )
+        super().__init__(**kw)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        assert self.lightning_module is not None
+        optimizers = [
+            o.optimizer if isinstance(o, LightningOptimizer) else o for o in self.optimizers
+        ]
+        for optimizer in optimizers:
+            if _should_shard(optimizer, self.lightning_module):
+                _shard_in_place(optimizer, self._options)
+        self.optimizers = optimizers  # Lightning's wrappers have copied the old classes
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        # Manual optimization asks for this inside DDP's forward, when the optimizers have already
+        # learnt from DDP that the pass is to be averaged.
+        with super().block_backward_sync(), contextlib.ExitStack() as stack:
+            for optimizer in self.optimizers:
+                if isinstance(optimizer, ShardedOptimizer):
+                    stack.enter_context(optimizer.no_sync())
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().training_step(*args, **kwargs)
+        assert self.lightning_module is not None
+        manual = not self.lightning_module.automatic_optimization
+        if manual and isinstance(self.model, DistributedDataParallel):
+            # As under strategy="ddp", where manual optimization leaves each rank its own buffers.
+            self.model.require_forward_param_sync = False
+        return output
+
+
+def _should_shard(optimizer: Optimizer, module: nn.Module) -> bool:
+    """DDP keeps only the module's parameters equal on all ranks, so only they can be sharded."""
+    if isinstance(optimizer, ShardedOptimizer):
+        return False
+    known = set(map(id, module.parameters()))
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    foreign = [param for param in params if id(param) not in known]
+    if 0 < len(foreign) < len(params):
+        raise ValueError(
+            f"{type(optimizer).__name__} holds a tensor of shape {tuple(foreign[0].shape)} that is "
+            f"not a parameter of {type(module).__name__}, so it may differ between ranks, which a "
+            "sharded parameter cannot; register it in the module, or give it its own optimizer"
+        )
+    return len(foreign) < len(params)
+
+
+def _shard_in_place(optimizer: Optimizer, options: Options) -> None:
+    """Turns the object itself into a ShardedOptimizer, and so drops its plain state.
+
+    Schedulers, nested ones too, and the module may all hold it. Given a replacement, they would go
+    on steering an optimizer that is no longer used.
+    """
+    plain_cls: type = type(optimizer)
+    patched_step = vars(optimizer).get("step")
+    if patched_step and getattr(patched_step, "__wrapped__", None) is not type(optimizer).step:
+        raise ValueError(
+            f"step has been replaced on this {plain_cls.__name__} object, and sharding would "
+            "lose the replacement; use register_step_pre_hook or register_step_post_hook instead"
+        )
+    built = sharded(plain_cls).from_optimizer(optimizer, **vars(options))
+    hooks = {k: v for k, v in vars(optimizer).items() if k in vars(built) and k.endswith("_hooks")}
+    optimizer.__class__ = type(built)
+    # The engine stops when `built` is collected.
+    optimizer.__dict__ = {**vars(built), **hooks, "_built": built}
+    if patched_step:
+        _IdleScheduler(optimizer)
+
+
+class _IdleScheduler(LRScheduler):
+    """Building one wraps ``step`` as every scheduler does. Schedulers warn if that is missing."""
+
+    def step(self, epoch: int | None = None) -> None:
+        pass
+
+
+StrategyRegistry.register(
+    Zero1Strategy.strategy_name,
+    Zero1Strategy,
+    description="DDP with sharded optimizer state and gradients",
+    override=True,
+)
