@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from zero1_optim import ShardedOptimizer
 from zero1_optim.comm import transport
+from zero1_optim.gradients.store import GradientStore
 
 TINY_BUCKETS = 0.002  # MiB: the small model then has packed buckets and sliced ones
 
@@ -47,15 +48,39 @@ def batch(step, width=7, of_rank=None):
 
 def average_by_hand(params, group=None):
     """What DDP with find_unused_parameters leaves in ``p.grad``."""
-    for param in params if dist.is_initialized() else ():
-        used = torch.tensor(float(param.grad is not None), device=param.device)
-        dist.all_reduce(used, group=group)
-        if used:
-            if param.grad is None:
-                param.grad = torch.zeros_like(param)
-            total = param.grad.detach().contiguous().clone()
-            dist.all_reduce(total, group=group)
-            param.grad.detach().copy_(total / dist.get_world_size(group))
+    if size() == 1:
+        return
+    params = list(params)
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad.detach() for p in params]
+    used = torch.tensor([p.grad is not None for p in params], device=params[0].device)
+    wide = torch.complex128 if any(p.is_complex() for p in params) else torch.float64
+    flat = torch.cat([t.reshape(-1).to(wide) for t in [used, *grads]])
+    dist.all_reduce(flat, group=group)
+    used, *means = (flat / dist.get_world_size(group)).split(
+        [len(params), *(p.numel() for p in params)]
+    )
+    for param, grad, mean, anywhere in zip(params, grads, means, used.tolist()):
+        if anywhere:
+            grad.copy_((mean if param.is_complex() else mean.real).view(param.shape))
+            param.grad = grad if param.grad is None else param.grad
+
+
+def bytes_sent():
+    """Counts what this process writes to its sockets. Nothing else in a test writes much."""
+    with open("/proc/self/io") as file:
+        return next(int(line.split()[1]) for line in file if line.startswith("wchar"))
+
+
+def count_fetches():
+    """Returns a list that grows by a parameter's number whenever its gradient is fetched."""
+    fetched, assemble = [], GradientStore._assemble
+
+    def counting(store, gradients):
+        fetched.extend(gradient.param for gradient in gradients)
+        assemble(store, gradients)
+
+    GradientStore._assemble = counting
+    return fetched
 
 
 class Job:

@@ -179,6 +179,8 @@ class PlainFormat:
                 f"the state dict has parameter groups of sizes {saved} but the optimizer has "
                 f"{current}; build it with the groups that were saved"
             )
+        if self._base.from_torch:
+            self._check_class(state_dict)
         keys = {
             params.numbers[id(param)]: key
             for group, saved_group in zip(self._groups, state_dict["param_groups"])
@@ -209,15 +211,8 @@ class PlainFormat:
             if self._options.update_dtype(params.dtypes[number]) == params.dtypes[number]:
                 part.pop(MASTER, None)
             state[keys[number]] = part
-        expected = set(self._sketch.defaults)
         self._sketch.load_state_dict({**state_dict, "state": state})
         groups = [hyperparameters(group) for group in self._sketch.param_groups]
-        missing = sorted(set[str]().union(*(expected - group.keys() for group in groups)))
-        if missing and self._base.from_torch:
-            raise ValueError(
-                f"the state dict lacks {', '.join(missing)}, so it is not from {self._base.name}; "
-                "build the optimizer with the class that saved it"
-            )
         loaded = {k: v for k, v in self._sketch.state.items() if not isinstance(k, Tensor)}
         for number, param in enumerate(params.tensors):
             cast = self._sketch.state.get(self._stand_ins[param])
@@ -228,6 +223,16 @@ class PlainFormat:
         for group, sketched in zip(groups, self._sketch.param_groups):
             group.update({k: sketched[k] for k in ("param_names",) if k in sketched})
         return Loaded(loaded, groups, self._sketch)
+
+    def _check_class(self, state_dict: Mapping[str, Any]) -> None:
+        expected = set(self._sketch.defaults)
+        self._sketch.load_state_dict({**state_dict, "state": {}})  # fills in keys newer than it
+        missing = {key for group in self._sketch.param_groups for key in expected - group.keys()}
+        if missing:
+            raise ValueError(
+                f"the state dict lacks {', '.join(sorted(missing))}, so it is not from "
+                f"{self._base.name}; build the optimizer with the class that saved it"
+            )
 
     def _fits(self, name: str, value: Tensor, shape: torch.Size) -> bool:
         if value.dim() == 0 or value.shape == shape:

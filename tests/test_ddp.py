@@ -1,0 +1,186 @@
+"""Beside DistributedDataParallel: who averages what, and how many bytes travel."""
+
+import functools
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from tests.harness import ranks
+from tests.reference import (
+    SGD,
+    Job,
+    average_by_hand,
+    batch,
+    bytes_sent,
+    clip,
+    compare,
+    mlp,
+    rank,
+    train,
+)
+from zero1_optim import ShardedAdamW, ShardedOptimizer
+
+MODES = pytest.mark.parametrize("grad_sync", ["auto", "reduce_scatter", "all_reduce"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts bytes in /proc")
+@ranks(2, 4)
+def test_traffic():
+    def wide():
+        return nn.Sequential(nn.Linear(7, 700), nn.Linear(700, 900), nn.Linear(900, 77))
+
+    def sent(sharded, wrap, **options):
+        job = Job(sharded, wide, wrap, options)
+        job.opt = job.optimizer(job.module.parameters(), **SGD())
+        train(job, 2, clip)
+        dist.barrier()
+        start = bytes_sent()
+        train(job, 2, clip)
+        dist.barrier()
+        dist.all_reduce(total := torch.tensor(bytes_sent() - start))
+        return int(total)
+
+    ddp = sent(False, True)
+    assert ddp > 4 * 700 * 900
+    for expected, wrap, options in [
+        (1, False, {}),
+        (1, False, {"partition": "tensors"}),
+        (1, True, {"grad_sync": "reduce_scatter"}),
+        (0.75, False, {"reduce_dtype": torch.bfloat16}),
+        (1.5, True, {}),
+        (1.5, True, {"grad_sync": "all_reduce"}),
+    ]:
+        assert sent(True, wrap, **options) / ddp == pytest.approx(expected, rel=0.02), options
+
+
+@MODES
+@ranks(2)
+def test_wrapped_after_the_optimizer_was_built_or_has_stepped(grad_sync):
+    def loop(job, steps_before, **ddp_options):
+        train(job, steps_before)
+        job.model, job.wrapped = DDP(job.module, **ddp_options), True
+        return train(job, between=clip)
+
+    compare(functools.partial(loop, steps_before=0), grad_sync=grad_sync)
+    for option in ("gradient_as_bucket_view", "find_unused_parameters"):
+        compare(functools.partial(loop, steps_before=2, **{option: True}), grad_sync=grad_sync)
+
+
+@MODES
+@ranks(2)
+def test_parameters_that_ddp_does_not_cover(grad_sync):
+    def loop(job):
+        job.module[0].requires_grad_(False)
+        job.model, job.wrapped = DDP(job.module), True
+        job.module[0].requires_grad_(True)
+        temperature = nn.Parameter(torch.tensor(2.0))
+        job.opt.add_param_group({"params": temperature})
+        for step in range(3):
+            job.opt.zero_grad()
+            with job.no_sync():
+                job.backward(job.loss(step + 9) * temperature)
+            job.backward(job.loss(step) * temperature)
+            if not job.sharded:
+                average_by_hand([temperature, *job.module[0].parameters()])
+            clip(job)
+            job.opt.step()
+        return temperature.detach()
+
+    compare(loop, grad_sync=grad_sync)
+
+
+@ranks(2)
+def test_a_takeover_keeps_buffers_and_the_sync_flag_working():
+    def loop(job):
+        for step in range(6):
+            job.model.require_backward_grad_sync = step % 2 == 1
+            job.backward(job.loss(step))
+            if step % 2:
+                job.opt.step()
+                job.opt.zero_grad()
+        if job.sharded:
+            assert "reduce_scatter, in place of DistributedDataParallel" in job.opt.summary()
+
+    compare(
+        loop, lambda: nn.Sequential(nn.BatchNorm1d(7), mlp()), wrap=True, grad_sync="reduce_scatter"
+    )
+
+
+@ranks(2)
+def test_ddp_keeps_its_reduction_where_a_takeover_would_change_the_result():
+    def with_a_hook(job):
+        job.model.register_comm_hook(None, fp16_compress_hook)
+        train(job)
+
+    def with_another_optimizer(job):
+        other = torch.optim.SGD(job.module[0].parameters(), lr=0.1)
+        train(job, between=lambda job, step: (other.step(), other.zero_grad()))
+
+    for loop, groups in (
+        (with_a_hook, None),
+        (with_another_optimizer, lambda m: m[2:].parameters()),
+    ):
+        with pytest.warns(UserWarning, match="keeps averaging"):
+            compare(loop, groups=groups, wrap=True, grad_sync="reduce_scatter")
+
+
+@MODES
+@ranks(2)
+def test_a_forward_that_goes_around_the_wrappers_hooks(grad_sync):
+    def loop(job):
+        for step in range(3):
+            job.opt.zero_grad(set_to_none=False)
+            job.backward(job.model.forward(batch(step)).square().mean())
+            clip(job)
+            job.opt.step()
+
+    compare(loop, wrap=True, grad_sync=grad_sync)
+
+
+@ranks(4)
+def test_ddp_on_another_process_group():
+    pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank() // 2]
+    model = DDP(mlp())
+    optimizer = ShardedAdamW(model.parameters(), process_group=pair)
+    with pytest.raises(ValueError, match="averages over ranks 0, 1, 2, 3 but the optimizer is"):
+        model(batch(0)).sum().backward()
+    del optimizer
+    compare(wrap=True, process_group=pair, grad_sync="external")
+
+
+@ranks(2)
+def test_a_parameter_that_ddp_ignores_is_refused():
+    module = mlp()
+    DDP._set_params_and_buffers_to_ignore_for_model(module, ["0.bias"])
+    model = DDP(module)
+    optimizer = ShardedAdamW(model.parameters())
+    with pytest.raises(ValueError, match=r"told to ignore parameter 1 .*give it to a plain"):
+        model(batch(0)).sum().backward()
+    del optimizer
+
+
+@ranks(2)
+def test_sparse_gradients():
+    def embedding():
+        return nn.Embedding(50, 6, sparse=True)
+
+    def loop(job):
+        for step in range(3):
+            job.opt.zero_grad()
+            job.backward(job.model(torch.tensor([step, 30 + rank()])).square().sum())
+            job.opt.step()
+
+    for cls in (torch.optim.SparseAdam, torch.optim.Adagrad):
+        compare(loop, embedding, {"cls": cls, "lr": 0.1, "eps": 0.1}, wrap=True)
+    compare(loop, embedding, SGD(weight_decay=0), wrap=True)
+
+    model = embedding()
+    optimizer = ShardedOptimizer(torch.optim.SparseAdam, model.parameters())
+    with pytest.raises(RuntimeError, match=r"\(weight\) has a sparse gradient.*sparse=False"):
+        model(torch.tensor([1])).sum().backward()
+    del optimizer

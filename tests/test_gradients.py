@@ -1,0 +1,270 @@
+"""Between backward and step, ``p.grad`` is the averaged gradient."""
+
+import copy
+import functools
+import io
+import math
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.harness import ranks
+from tests.reference import batch, clip, compare, count_fetches, rank, size, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:this loop reads")
+SETUPS = pytest.mark.parametrize(
+    "setup",
+    [{}, {"partition": "tensors"}, {"wrap": True, "grad_sync": "reduce_scatter"}, {"wrap": True}],
+    ids=["bare", "tensors", "taken", "ddp"],
+)
+
+
+def each(action):
+    """A loop that does something to every parameter between backward and step."""
+    return functools.partial(
+        train, steps=2, between=lambda job, step: [action(p) for p in job.module.parameters()]
+    )
+
+
+def with_all(action):
+    return functools.partial(
+        train, steps=2, between=lambda job, step: action(list(job.module.parameters()))
+    )
+
+
+def round_trip(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def assign(p, value):
+    p.grad = value
+
+
+def assign_data(p, value):
+    p.grad.data = value
+
+
+def halve_in_place(p):
+    p.grad.data /= 2
+    p.grad *= 3
+
+
+def by_hand(p):
+    dist.all_reduce(p.grad.data)
+    p.grad.data /= size()
+
+
+LOCAL = [
+    with_all(lambda ps: nn.utils.clip_grad_norm_(ps, 0.05, foreach=False)),
+    with_all(lambda ps: nn.utils.clip_grad_norm_(ps[1:4], 0.01, error_if_nonfinite=True)),
+    each(lambda p: (p.grad.norm(), p.grad.data.norm(2).item(), p.grad.detach().flatten().norm())),
+    each(lambda p: torch.linalg.vector_norm(p.grad.mul_(-2).div_(torch.tensor(3.0)))),
+    each(lambda p: assign(p, p.grad / 4)),
+    each(halve_in_place),
+    each(lambda p: p.grad.zero_().norm() if p.dim() == 1 else None),
+    each(lambda p: assign(p, None) if p.dim() == 1 else None),
+]
+FETCHING = [
+    with_all(lambda ps: nn.utils.clip_grad_norm_(ps, 0.01, norm_type=math.inf)),
+    with_all(lambda ps: nn.utils.clip_grad_norm_(ps, 0.3, norm_type=1, foreach=False)),
+    with_all(lambda ps: nn.utils.clip_grad_value_(ps, 0.005)),
+    with_all(lambda ps: torch.cat([p.grad.view(-1) for p in ps])),
+    each(lambda p: (p.grad.mul_(2).std(), p.grad.abs().max(), p.grad.isfinite().all())),
+    each(lambda p: (p.grad.numpy().copy(), p.grad.tolist(), len(repr(p.grad)) > 0)),
+    each(lambda p: (copy.deepcopy(p.grad), p.grad.clone(), round_trip(p.grad), p.grad.double())),
+    each(lambda p: p.grad.add_(p.detach(), alpha=0.1).norm()),
+    each(lambda p: p.grad.view(-1)[::2].zero_().sum()),
+    each(lambda p: p.grad.data.clamp_(-0.01, 0.01).sum()),
+    each(lambda p: p.grad.numpy().fill(0.01)),
+    each(lambda p: torch.sin(p.detach(), out=p.grad).sum()),
+    each(lambda p: assign(p, p.grad.sign())),
+    each(lambda p: assign_data(p, p.grad.data.tanh())),
+    each(by_hand),
+]
+
+
+@SETUPS
+@ranks(3)
+def test_reads_and_writes(setup):
+    fetched = count_fetches()
+    for index, loop in enumerate(LOCAL + FETCHING):
+        print("loop", index)
+        compare(loop, **setup)
+        if index < len(LOCAL):
+            assert not fetched
+    assert bool(fetched) == (setup != {"wrap": True})
+
+
+@SETUPS
+@ranks(3)
+def test_one_rank_reads_while_the_others_wait_or_run_ahead(setup):
+    def loop(job):
+        seen = []
+        for step in range(6):
+            job.backward(job.loss(step))
+            clip(job)
+            if rank() == step % 3:  # the gradient is then plain here, and sharded elsewhere
+                seen.append([p.grad.clone() for p in job.module.parameters()])
+            if step == 0:
+                dist.barrier()
+            if step % 2:
+                job.opt.step()
+                if rank() == 0:
+                    seen.append([p.grad.sum() for p in job.module.parameters()])
+            if step == 3:
+                job.opt.zero_grad()
+        return seen
+
+    compare(loop, **setup)
+
+
+@SETUPS
+@ranks(2)
+def test_every_way_to_zero_and_to_step(setup):
+    def loop(job):
+        for step, zero in enumerate(
+            [
+                job.opt.zero_grad,
+                job.module.zero_grad,
+                lambda: job.opt.zero_grad(set_to_none=False),
+                lambda: job.module.zero_grad(set_to_none=False),
+                lambda: None,
+            ]
+        ):
+            job.backward(job.loss(step))  # a backward with no step
+            zero()
+            with job.no_sync():
+                job.backward(job.loss(step + 10))
+            job.backward(job.loss(step + 20))
+            job.opt.step()
+            job.opt.step()
+            zero()
+            job.opt.step()  # a step with no backward
+
+    compare(loop, **setup)
+
+
+@ranks(3)
+def test_gradients_that_no_backward_averaged_are_averaged_by_the_step():
+    def loop(job):
+        params = list(job.module.parameters())
+        for step in range(2):
+            for param, grad in zip(params, torch.autograd.grad(job.loss(step), params)):
+                param.grad = grad
+            if not job.sharded:
+                job.average()
+            job.opt.step()
+        job.opt.zero_grad()
+        with job.no_sync():
+            job.backward(job.loss(5))
+        if not job.sharded:
+            job.average()
+        job.opt.step()
+
+    for grad_sync in ("auto", "all_reduce"):
+        compare(loop, grad_sync=grad_sync)
+
+
+@ranks(2)
+def test_a_gradient_that_was_kept_stays_what_it_was():
+    def loop(job):
+        kept = []
+        for step in range(3):
+            job.opt.zero_grad()
+            job.backward(job.loss(step))
+            kept.append((job.module[0].weight.grad.detach(), job.module[2].weight.grad * 2))
+            job.opt.step()
+        return [(a.clone(), b.clone()) for a, b in kept]
+
+    compare(loop)
+
+
+@ranks(2)
+def test_gradients_that_are_views_of_the_users_own_buffer():
+    def loop(job):
+        params = list(job.module.parameters())
+        flat = torch.zeros(sum(p.numel() for p in params))
+        for param, view in zip(params, flat.split([p.numel() for p in params])):
+            param.grad = view.view_as(param)
+        for step in range(3):
+            flat.zero_()
+            job.backward(job.loss(step))
+            flat.div_(flat.norm())
+            job.opt.step()
+        return flat
+
+    compare(loop)
+    compare(loop, grad_sync="all_reduce")
+
+
+@pytest.mark.parametrize("scale", [2.0**10, 2.0**90], ids=["usual", "squares-overflow"])
+@SETUPS
+@ranks(2)
+def test_grad_scaler_with_an_overflow_on_one_rank(setup, scale):
+    def loop(job):
+        scaler, scales = torch.amp.GradScaler("cpu", scale, growth_interval=2), []
+        for step in range(5):
+            job.opt.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16, enabled=step == 0):
+                loss = job.loss(step).float()
+            job.backward(scaler.scale(loss * (math.inf if (step, rank()) == (2, 1) else 1)))
+            if step % 2:
+                scaler.unscale_(job.opt)
+                clip(job)
+            scaler.step(job.opt)
+            scaler.update()
+            scales.append(scaler.get_scale() / scale)
+        assert scales == [1, 2, 1, 1, 2]
+
+    fetched = count_fetches()
+    compare(loop, **setup)
+    assert not fetched
+
+
+@ranks(2)
+def test_a_loop_that_keeps_fetching_gets_one_warning():
+    for every, expected in ((1, 1), (4, 0)):
+
+        def peek(job, step, every=every):
+            return job.module[0].weight.grad.max() if step % every == 0 else None
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            compare(functools.partial(train, steps=12, between=peek))
+        assert sum('grad_sync="all_reduce"' in str(w.message) for w in caught) == expected
+
+
+@ranks(2)
+def test_the_users_hooks_see_and_change_the_local_gradient():
+    def loop(job):
+        seen = []
+
+        def hook(param):
+            seen.append(param.grad.clamp_(-0.01, 0.01).sum())
+
+        for param in job.module.parameters():
+            param.register_post_accumulate_grad_hook(hook)
+        train(job)
+        return seen
+
+    compare(loop)
+
+
+@ranks(2)
+def test_a_gradient_missing_on_one_rank_is_an_error():
+    def loop(job):
+        train(job, 1)
+        if job.sharded:
+            job.backward(job.model(batch(0)).sum())
+            if rank() == 1:
+                job.module[0].bias.grad = None
+            with pytest.raises(
+                RuntimeError, match=r"0\.bias\) has a gradient on rank 0 but none on rank 1"
+            ):
+                job.opt.step()
+
+    compare(loop)
