@@ -1,0 +1,172 @@
+"""Optimizer classes and options: what is accepted, how it is divided, and what is refused."""
+
+import pickle
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import zero1_optim
+from tests.harness import ranks
+from tests.reference import SGD, compare, mlp, rank, train
+from zero1_optim import ShardedAdamW, ShardedOptimizer, sharded
+
+
+class Rule(torch.optim.Optimizer):
+    """A third party's elementwise optimizer, with the habits that those have."""
+
+    def __init__(self, params, lr=0.05):
+        super().__init__(params, {"lr": lr})
+        self.calls = 0
+
+    def direction(self, param, everything):
+        return param.grad
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.calls += 1
+        everything = [
+            p for group in self.param_groups for p in group["params"] if p.grad is not None
+        ]
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            for param in filter(lambda p: p.grad is not None, group["params"]):
+                previous = self.state[param].get("last", 0)
+                self.state[param] = {"last": self.direction(param, everything) + previous / 2}
+                rate = group["lr"] / group["count"] * self.calls**0.5
+                param.data = param.data - rate * self.state[param]["last"]
+
+
+class Layerwise(Rule):
+    def direction(self, param, everything):
+        return param.grad * param.norm() / (param.grad.norm() + 1)
+
+
+class Modelwide(Rule):
+    def direction(self, param, everything):
+        return param.grad / max(sum(p.grad.norm() for p in everything), 1)
+
+
+class Noisy(Rule):
+    def direction(self, param, everything):
+        return param.grad + torch.randn_like(param) * random.random()
+
+
+class Sharpness(Rule):
+    def step(self, closure=None):
+        closure()
+        closure()
+
+
+@ranks(3)
+def test_other_packages_classes():
+    def loop(job):
+        train(job)
+        job.opt.add_param_group({"params": job.module[4].parameters()})
+        train(job)
+        return job.opt.param_groups[0]["count"]
+
+    for cls, partition in ((Layerwise, "auto"), (Rule, "auto"), (Rule, "elements")):
+        job = compare(
+            loop, optimizer={"cls": cls}, groups=lambda m: m[:3].parameters(), partition=partition
+        )
+        assert f"partition: {partition.replace('auto', 'tensors')}," in job.opt.summary()
+
+
+@pytest.mark.parametrize("cls", [torch.optim.LBFGS, Modelwide, Sharpness])
+def test_classes_that_need_the_whole_model_are_refused(cls):
+    with pytest.raises(ValueError, match=f"{cls.__name__} cannot be sharded.*plain optimizer"):
+        ShardedOptimizer(cls, mlp().parameters())
+
+
+@pytest.mark.parametrize(
+    "cls", [torch.optim.Adafactor, getattr(torch.optim, "Muon", Layerwise), Layerwise]
+)
+def test_classes_that_need_whole_tensors_are_not_cut(cls):
+    with pytest.raises(
+        ValueError, match=f'{cls.__name__} needs whole tensors.*partition="tensors"'
+    ):
+        ShardedOptimizer(cls, mlp(bias=False).parameters(), partition="elements")
+
+
+def test_the_probe_accepts_noise_and_leaves_the_generators_alone():
+    params = list(mlp().parameters())
+    before = torch.get_rng_state(), random.getstate()
+    ShardedOptimizer(Noisy, params)
+    assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grad_sync": "scatter"}, "grad_sync must be one of 'auto', 'reduce_scatter'"),
+        ({"partition": "rows"}, "partition must be one of"),
+        ({"bucket_cap_mb": 0}, "bucket_cap_mb must be a positive number"),
+        ({"bucket_cap_mb": "25"}, "bucket_cap_mb must be a positive number"),
+        ({"bucket_cap_mb": float("nan")}, "bucket_cap_mb must be a positive number"),
+        ({"master_dtype": torch.int8}, "master_dtype must be one of"),
+        ({"reduce_dtype": "bf16"}, "reduce_dtype must be one of"),
+        ({"reduce_dtype": torch.bfloat16, "grad_sync": "external"}, "has no effect"),
+        ({"timeout": 30}, "timeout must be a positive datetime.timedelta"),
+        ({"process_group": [0, 1]}, "process_group must be a ProcessGroup"),
+        ({"differentiable": True}, "AdamW with differentiable=True cannot be sharded"),
+        ({"lr": -1}, "Invalid learning rate"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        ShardedAdamW(mlp().parameters(), **options)
+
+
+def test_bad_arguments():
+    params = list(mlp().parameters())
+    with pytest.raises(TypeError, match="use ShardedOptimizer.from_optimizer"):
+        ShardedOptimizer(torch.optim.SGD(params), params)
+    with pytest.raises(TypeError, match="no option lr"):
+        ShardedOptimizer.from_optimizer(torch.optim.SGD(params), lr=1)
+    with pytest.raises(TypeError, match="run a lazy module once"):
+        ShardedAdamW(nn.LazyLinear(3).parameters())
+    optimizer = ShardedAdamW(params[:2])
+    with pytest.raises(ValueError, match="differentiable=True"):
+        optimizer.add_param_group({"params": params[2:], "differentiable": True})
+    assert len(optimizer.param_groups) == 1
+
+
+@ranks(2)
+def test_parameters_that_cannot_be_sharded():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    spread = distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [Shard(0)])
+    with pytest.raises(TypeError, match=r"parameter 0 \(w\) is a DTensor.*plain optimizer"):
+        ShardedAdamW([("w", nn.Parameter(spread))])
+    memory = torch.ones(4)
+    with pytest.raises(ValueError, match="two tensors over the same memory"):
+        ShardedAdamW([nn.Parameter(memory), nn.Parameter(memory)])
+
+
+def test_the_other_ways_in():
+    assert sharded(torch.optim.AdamW) is ShardedAdamW
+    optimizer = sharded(torch.optim.SGD)(mlp().parameters(), lr=0.3, partition="tensors")
+    restored = pickle.loads(pickle.dumps(optimizer))
+    assert type(restored) is sharded(torch.optim.SGD) and isinstance(
+        restored, torch.optim.Optimizer
+    )
+    assert restored.param_groups[0]["lr"] == 0.3
+
+
+@ranks(2)
+def test_summary_adds_up():
+    job = compare(optimizer=SGD())
+    if rank() == 1:
+        rows = [line.split() for line in job.opt.summary().splitlines()]
+        owned = [int(row[2].replace(",", "")) for row in rows if row[0] in ("0", "1")]
+        assert sum(owned) == sum(p.numel() for p in job.module.parameters())
+        assert ["grad_sync:", "reduce_scatter"] in rows and f"{4 * owned[1]:,}" in rows[-1]
+    dist.barrier()
+
+
+def test_the_public_surface():
+    names = "ShardedAdamW ShardedOptimizer World estimate_memory init_distributed load_checkpoint"
+    assert sorted(zero1_optim.__all__) == [*names.split(), "save_checkpoint", "sharded"]

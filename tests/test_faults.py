@@ -1,0 +1,170 @@
+"""Mistakes and faults end in an error on every live rank, which says who did what."""
+
+import os
+import re
+import signal
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.harness import launch, ranks, report
+from tests.reference import ADAMW, SGD, Job, mlp, rank, train
+from zero1_optim import ShardedAdamW, ShardedOptimizer
+
+
+def start(wrap=False, **options):
+    job = Job(True, mlp, wrap, options)
+    job.opt = job.optimizer(job.module.parameters(), **ADAMW())
+    train(job, 2)
+    return job
+
+
+def expect(size, body, message, speakers):
+    """No rank hangs, and each of ``speakers`` fails with the message."""
+    outcomes = launch(size, body, timeout=40)
+    assert not any(outcome.hung for outcome in outcomes), report(outcomes)
+    for speaker in speakers:
+        assert outcomes[speaker].exit_code == 1, report(outcomes)
+        assert re.search(message, outcomes[speaker].output), report(outcomes)
+    return outcomes
+
+
+@ranks(3)
+def test_ranks_that_build_different_things():
+    odd = rank() == 2
+    twins = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    params = list(twins.parameters())
+    for build, message in [
+        (
+            lambda: ShardedAdamW(nn.Linear(37, 40 if odd else 29).parameters()),
+            r"parameter 0 has shape \(40, 37\) on rank 2 but shape \(29, 37\) on rank 0",
+        ),
+        (lambda: ShardedAdamW(params[: 2 - odd]), "has 1 parameters .* on rank 2 but 2 parameters"),
+        (lambda: ShardedAdamW(params[:: 1 - 2 * odd]), "is '1.weight' on rank 2 but '0.weight'"),
+        (lambda: ShardedAdamW([params[odd]]), "is '1.weight' on rank 2 but '0.weight'"),
+        (
+            lambda: ShardedAdamW(mlp().to(torch.float64 if odd else torch.float32).parameters()),
+            "has torch.float64 on cpu 0 on rank 2 but torch.float32",
+        ),
+        (
+            lambda: ShardedOptimizer(torch.optim.Adam if odd else torch.optim.AdamW, params),
+            "the optimizer class is Adam on rank 2 but AdamW on rank 0",
+        ),
+        (lambda: ShardedAdamW(params, bucket_cap_mb=1 + odd), "bucket_cap_mb is 2.0 on rank 2"),
+        (lambda: ShardedAdamW(params, lr=0.1 + odd), "lr of group 0 is 1.1 on rank 2 but 0.1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            build()
+    start()
+
+
+@ranks(2)
+def test_hyperparameters_that_drift_apart_warn_once():
+    job = start()
+    job.opt.param_groups[0]["lr"] += rank()
+    with pytest.warns(UserWarning, match="lr of group 0 is 1.05 on rank 1") as caught:
+        train(job, 3)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("wrap", [False, True], ids=["bare", "ddp"])
+@pytest.mark.parametrize("mistake", ["skips", "repeats", "leaves"])
+def test_a_rank_out_of_step(mistake, wrap):
+    def body():
+        job = start(wrap)
+        if rank() == 1:
+            if mistake == "leaves":
+                return
+            job.backward(job.loss(0)) if mistake == "skips" else job.opt.step()
+        train(job, 2)
+
+    message = {
+        "skips": r"after 2 steps: ranks 0, 2 in step\(\); rank 1 in a backward pass",
+        "repeats": r"ranks 0, 2 in a backward pass; rank 1 in step\(\)",
+        "leaves": "ranks 0, 2 in a backward pass; rank 1 in the exit of the process",
+    }[mistake]
+    expect(3, body, message, [0, 2] if mistake == "leaves" else [0, 1, 2])
+
+
+def test_a_rank_that_leaves_for_a_barrier():
+    def body():
+        job = start()
+        if rank() != 1:
+            train(job, 1)
+        dist.barrier()
+
+    message = r"is in a backward pass, while rank 1 waits for it in torch.distributed's barrier"
+    expect(3, body, message, [0, 1, 2])
+
+
+@pytest.mark.parametrize("fault", ["raises", "exits", "is killed"])
+def test_a_rank_that_dies(fault):
+    def body():
+        job = start()
+        if rank() == 1:
+            if fault == "is killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            sys.exit(1) if fault == "exits" else 1 / 0
+        train(job, 2)
+
+    outcomes = expect(4, body, "rank 1 has crashed, was killed or cannot be reached", [0, 2, 3])
+    assert ("ZeroDivisionError" in outcomes[1].output) == (fault == "raises")
+
+
+def test_an_error_inside_one_ranks_update_reaches_the_others():
+    class Faulty(torch.optim.SGD):
+        def step(self, closure=None):
+            if rank() == 1 and self.param_groups[0]["lr"] == 0.5:
+                raise OverflowError("too large")
+            super().step(closure)
+
+    def body():
+        job = Job(True, mlp, False, {})
+        job.opt = job.optimizer(job.module.parameters(), **SGD(cls=Faulty))
+        job.opt.param_groups[0]["lr"] = 0.5
+        try:
+            train(job, 2)
+        except OverflowError:
+            time.sleep(3)  # alive, so only a message can tell the others
+
+    expect(2, body, r"rank 1 failed during step\(\) with OverflowError: too large", [0])
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["busy", "stopped"])
+def test_a_rank_that_stalls(frozen):
+    def body():
+        job = start(timeout=timedelta(seconds=3))
+        job.backward(job.loss(0))
+        if rank() == 2:
+            if frozen:
+                os.system(f"(sleep 6; kill -CONT {os.getpid()}) &")
+                os.kill(os.getpid(), signal.SIGSTOP)
+            else:
+                time.sleep(6)
+        job.opt.step()
+
+    finding = "Not answering" if frozen else "Alive but busy elsewhere"
+    expect(3, body, rf"waited 3 s for the other ranks during step\(\). {finding}: rank 2\.", [0, 1])
+
+
+def test_a_rank_that_never_builds_the_optimizer():
+    def body():
+        if rank() == 0:
+            start(timeout=timedelta(seconds=1))
+        time.sleep(3)
+
+    expect(2, body, "Every rank of the process group must build.*GLOO_SOCKET_IFNAME", [0])
+
+
+@ranks(2)
+def test_a_slow_rank_is_waited_for():
+    job = start()
+    dist.gather(torch.ones(1), [torch.ones(1), torch.ones(1)] if rank() == 0 else None)
+    time.sleep(6.5 * rank())  # longer than a deadlock takes to be reported
+    train(job, 1)
+    assert job.opt.state_dict()["state"][0]["step"] == 3
