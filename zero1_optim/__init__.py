@@ -1,5 +1,6 @@
 """A sharded optimizer for PyTorch that leaves the training loop as it is."""
 
+from .checkpoint import load_checkpoint, save_checkpoint
 from .memory import estimate_memory
 from .optimizer import ShardedAdamW, ShardedOptimizer, sharded
 from .world import World, init_distributed
@@ -10,5 +11,7 @@ __all__ = [
     "World",
     "estimate_memory",
     "init_distributed",
+    "load_checkpoint",
+    "save_checkpoint",
     "sharded",
 ]

@@ -99,6 +99,11 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
 
+def is_extra_state(key: str) -> bool:
+    """Whether a state dict's key is for what a module's ``get_extra_state`` returned."""
+    return key.rpartition(".")[2] == nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+
 # Process groups.
 
 

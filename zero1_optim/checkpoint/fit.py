@@ -1,0 +1,67 @@
+"""Whether a checkpoint is of this model and this optimizer."""
+
+from collections.abc import Collection
+
+from ..engine import Engine
+from .manifest import Manifest, describe_class
+from .weights import Weights
+
+
+def check_model(manifest: Manifest, weights: Weights) -> None:
+    remedy = "build the model that was saved"
+    _check_names(manifest.weights, weights.values, "model", remedy)
+    for name, saved in manifest.weights.items():
+        shape, tied = weights.shape(name), weights.stored_as[name]
+        if saved.shape != shape:
+            raise ValueError(
+                f"{name} has {_shape(saved.shape)} in the checkpoint but {_shape(shape)} in the "
+                f"model; {remedy}"
+            )
+        if manifest.weights[tied].stored_as != saved.stored_as:
+            raise ValueError(
+                f"{tied} and {name} are tied in the model but not in the checkpoint; {remedy}"
+            )
+
+
+def match_parameters(manifest: Manifest, engine: Engine, weights: Weights) -> dict[int, int]:
+    """For each saved parameter, its number in this optimizer. The model must have been checked."""
+    if manifest.optimizer != describe_class(engine):
+        raise ValueError(
+            f"the checkpoint is of {manifest.optimizer} but the optimizer is "
+            f"{describe_class(engine)}; build it with the class that was saved"
+        )
+    remedy = "build it with the parameters and groups that were saved"
+    numbers: dict[str, int] = {}
+    for number, name in enumerate(weights.param_names):
+        stored_as = manifest.weights[name].stored_as
+        if numbers.setdefault(stored_as, number) != number:
+            raise ValueError(
+                f"{weights.param_names[numbers[stored_as]]} and {name} are tied in the checkpoint "
+                "but not in the model; build the model that was saved"
+            )
+    _check_names([saved.name for saved in manifest.parameters], numbers, "optimizer", remedy)
+    for saved in manifest.parameters:
+        group = engine.params.group_of[numbers[saved.name]]
+        if saved.group != group:
+            raise ValueError(
+                f"{saved.name} is in group {saved.group} in the checkpoint but in group {group} "
+                f"in the optimizer; {remedy}"
+            )
+    return {was: numbers[saved.name] for was, saved in enumerate(manifest.parameters)}
+
+
+def _check_names(saved: Collection[str], here: Collection[str], owner: str, remedy: str) -> None:
+    findings = []
+    for names, others, where in (
+        (saved, set(here), f"the checkpoint but not in the {owner}"),
+        (here, set(saved), f"the {owner} but not in the checkpoint"),
+    ):
+        if only := [name for name in names if name not in others]:
+            more = f" and {len(only) - 3} more" if len(only) > 3 else ""
+            findings.append(f"{', '.join(only[:3])}{more}: in {where}")
+    if findings:
+        raise ValueError(f"{'; '.join(findings)}; {remedy}")
+
+
+def _shape(shape: list[int] | None) -> str:
+    return "no shape" if shape is None else f"shape {tuple(shape)}"

@@ -1,0 +1,124 @@
+"""The manifest: what a checkpoint holds and where, as versioned JSON with its own checksum."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..engine import Engine
+from ..plan import Bucket, Plan, Span
+
+FORMAT = "zero1_optim checkpoint"
+VERSION = 1
+RESTORE = "restore it from a copy, or load an earlier checkpoint"
+
+
+class Weight(NamedTuple):
+    shape: list[int] | None
+    stored_as: str
+    rank: int | None  # who wrote it; None if it differs between ranks, and each wrote its own
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: list[int]
+    group: int
+    update_dtype: str
+    # [start, stop, offset, shard, owner]: element i of the range belongs to the owner or, if that
+    # is None, to rank (offset + i - start) // shard.
+    ranges: list[list[Any]]
+
+
+class File(NamedTuple):
+    size_bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    data: str  # the folder beside the manifest that holds the files
+    world_size: int
+    optimizer: str
+    parameters: list[Parameter]
+    weights: dict[str, Weight]
+    files: list[dict[str, File]]  # for each rank, by path within the data folder
+
+    def plan(self) -> Plan:
+        """A plan that gives each rank the parts that it saved."""
+        buckets: list[Bucket] = []
+        for number, parameter in enumerate(self.parameters):
+            for start, stop, offset, shard, owner in parameter.ranges:
+                spans = (Span(number, start, stop, offset),)
+                buckets.append(Bucket(len(buckets), spans, offset + stop - start, shard, owner))
+        numels = tuple(math.prod(parameter.shape) for parameter in self.parameters)
+        return Plan(self.world_size, numels, tuple(buckets), ())
+
+    def encode(self) -> bytes:
+        body = {"format": FORMAT, "version": VERSION}
+        body.update({f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self)})
+        return json.dumps(body | {"sha256": _checksum(body)}).encode() + b"\n"
+
+    @classmethod
+    def read(cls, file: Path) -> "Manifest":
+        try:
+            body = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise RuntimeError(f"{file} is truncated or not JSON ({error}); {RESTORE}") from None
+        if not isinstance(body, dict) or body.get("format") != FORMAT:
+            raise RuntimeError(
+                f"{file} is not the manifest of a {FORMAT}; pass the folder that save_checkpoint() "
+                "was given"
+            )
+        version = body.get("version")
+        if isinstance(version, int) and version > VERSION:  # which may be checksummed otherwise
+            raise RuntimeError(
+                f"{file} has format version {version}, but this release reads up to version "
+                f"{VERSION}; upgrade zero1_optim"
+            )
+        if body.pop("sha256", None) != _checksum(body):
+            raise RuntimeError(f"{file} has been altered: its checksum does not match; {RESTORE}")
+        return cls(
+            body["data"],
+            body["world_size"],
+            body["optimizer"],
+            [Parameter(**fields) for fields in body["parameters"]],
+            {name: Weight(**fields) for name, fields in body["weights"].items()},
+            [{name: File(**fields) for name, fields in own.items()} for own in body["files"]],
+        )
+
+
+def describe_class(engine: Engine) -> str:
+    """Other packages reuse torch's names. Their own modules move too often to be recorded."""
+    prefix = "torch.optim." if engine.base.cls.__module__.startswith("torch.optim.") else ""
+    return prefix + engine.base.name
+
+
+def describe_parameters(engine: Engine, names: list[str]) -> list[Parameter]:
+    params, plan = engine.params, engine.layout.plan
+    return [
+        Parameter(
+            name,
+            list(params.shapes[number]),
+            params.group_of[number],
+            str(engine.options.update_dtype(params.dtypes[number])),
+            [[s.start, s.stop, s.offset, b.shard_numel, b.owner] for b, s in plan.spans[number]],
+        )
+        for number, name in enumerate(names)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Weight | Parameter | File):
+        return value._asdict()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    """Covers the content and not its spelling, so that a change of line ends does no harm."""
+    text = json.dumps(body, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,56 @@
+"""The few things that ranks tell each other during a save or a load, in one process too."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ..comm.gate import Point
+from ..comm.watch import name_ranks
+from ..optimizer import ShardedOptimizer
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Making one is a meeting of all ranks, so all must then call the same methods in turn."""
+
+    def __init__(self, point: Point, model: nn.Module, optimizer: ShardedOptimizer) -> None:
+        if not isinstance(model, nn.Module) or not isinstance(optimizer, ShardedOptimizer):
+            raise TypeError(
+                f"{point.value} takes a path, a torch.nn.Module and a ShardedOptimizer, not a "
+                f"{type(model).__name__} and a {type(optimizer).__name__}; pass the optimizer "
+                "from under any wrapper, and use state_dict() for a plain one"
+            )
+        self.engine, self._point = optimizer._engine, point
+        self.engine.meet(point)
+        self._team = self.engine.team
+        self.rank, self.size = self.engine.layout.rank, self.engine.layout.plan.world_size
+
+    def name(self, rank: int) -> str:
+        return self._team.watch.name([rank]) if self._team else name_ranks([rank])
+
+    def each(self, action: Callable[[], T]) -> T:
+        """Runs an action everywhere. If it raises on one rank, all raise."""
+        return self.engine.attempt(self._point, action)
+
+    def first(self, action: Callable[[], object]) -> None:
+        """Runs an action on the first rank. If it raises, all raise."""
+        self.each(action if self.rank == 0 else lambda: None)
+
+    def share(self, value: Any) -> list[Any]:
+        return self._team.gate.share(value, self._point.value) if self._team else [value]
+
+    def same(self, value: Any) -> bool:
+        return self._team is None or self._team.gate.same(value, self._point.value)
+
+    def differing(self, digests: dict[str, bytes]) -> set[str]:
+        """The keys whose digests are not the same everywhere. The keys and lengths must be."""
+        if self._team is None or not digests:
+            return set()
+        # A bit that is set in the union of the digests and in that of their complements differs.
+        mine = b"".join(digests.values())
+        both = self._team.gate.union(mine + bytes(b ^ 0xFF for b in mine), self._point.value)
+        clashes = bytes(one & zero for one, zero in zip(both, both[len(mine) :]))
+        width = len(mine) // len(digests)
+        return {key for i, key in enumerate(digests) if any(clashes[i * width : (i + 1) * width])}

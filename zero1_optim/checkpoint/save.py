@@ -1,0 +1,162 @@
+"""Saving: each rank writes its part, and the first one commits when it sees them all."""
+
+import contextlib
+import heapq
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..comm.gate import Point
+from ..engine import Engine
+from ..optimizer import ShardedOptimizer
+from . import folder
+from .manifest import File, Manifest, Weight, describe_class, describe_parameters
+from .ranks import Ranks
+from .values import check_loadable, fingerprint, is_dense
+from .weights import Weights
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer, extra: Any = None
+) -> None:
+    """Saves the model, the optimizer and ``extra`` in the folder ``path``. All ranks call this.
+
+    A checkpoint that is there stays loadable until the new one is complete, whatever happens.
+
+    Args:
+        path: a folder on a file system that all ranks share.
+        model: with or without its DDP and ``torch.compile`` wrappers.
+        optimizer: each rank writes the state that it owns, and gathers nothing.
+        extra: anything that ``torch.load(weights_only=True)`` reads. It may differ between ranks.
+    """
+    ranks = Ranks(Point.SAVE_CHECKPOINT, model, optimizer)
+    engine = ranks.engine
+    engine.has_peers()  # processes that do not know of each other would sweep each other's data
+    root = ranks.each(lambda: folder.local_path(path))
+    weights = ranks.each(lambda: Weights(model, engine.params))
+    own = ranks.each(lambda: _own_values(engine, weights, extra))
+    writers = _choose_writers(ranks, weights)
+    own |= {f"weights/{n}": weights.values[n] for n, rank in writers.items() if rank is None}
+    share = {name: weights.values[name] for name, rank in writers.items() if rank == ranks.rank}
+
+    data = root / ranks.share(folder.fresh_name())[0]
+    ranks.first(lambda: folder.claim(data))
+    try:
+        files = ranks.share(ranks.each(lambda: _write(data, ranks.rank, own, share)))
+        manifest = Manifest(
+            data.name,
+            ranks.size,
+            describe_class(engine),
+            describe_parameters(engine, weights.param_names),
+            {n: Weight(weights.shape(n), s, writers[s]) for n, s in weights.stored_as.items()},
+            [{name: File(*fields) for name, fields in theirs.items()} for theirs in files],
+        )
+        ranks.first(lambda: _commit(ranks, root, manifest))
+    except BaseException:
+        if ranks.rank == 0:  # no other rank can know that the commit is not about to happen
+            folder.sweep(root)
+        raise
+
+
+def _own_values(engine: Engine, weights: Weights, extra: Any) -> dict[str, Any]:
+    """What only this rank has. Checks that all values, the model's too, would load again."""
+    header = engine.header()
+    for group in header["param_groups"]:
+        group.pop("param_names", None)  # the optimizer that loads may have another order
+    check_loadable("extra", extra)
+    check_loadable("optimizer.state_dict()", header)
+    for name, value in weights.values.items():
+        check_loadable(f"the model's {name}", value)
+    values = {"extra": extra, "optimizer": header}
+    for number in engine.layout.parts:
+        rest = dict(engine.state.get(engine.params.tensors[number], {}))
+        for key, value in rest.items():
+            check_loadable(f"the state {key!r} of {weights.param_names[number]}", value)
+            if isinstance(key, str) and is_dense(value) and value.dim():
+                values[f"state/{number}/{key}"], rest[key] = value, None
+        if rest:
+            values[f"state/{number}"] = rest
+    return values
+
+
+def _choose_writers(ranks: Ranks, weights: Weights) -> dict[str, int | None]:
+    """Deals out the weights, largest first. Those that differ between ranks go to None."""
+    _check_same_model(ranks, weights)
+    stored = {name: weights.values[name] for name in weights.stored_as.values()}
+    # The optimizer keeps its own parameters equal. Nothing is known of the others.
+    unknown = sorted(stored.keys() - set(weights.param_names)) if ranks.size > 1 else []
+    digests = ranks.each(lambda: {name: fingerprint(stored[name]) for name in unknown})
+    writers: dict[str, int | None] = dict.fromkeys(sorted(ranks.differing(digests)))
+    sizes = {
+        name: value.numel() * value.element_size() if isinstance(value, Tensor) else 0
+        for name, value in stored.items()
+        if name not in writers
+    }
+    loads = [(0, rank) for rank in range(ranks.size)]
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        load, rank = loads[0]
+        writers[name] = rank
+        heapq.heapreplace(loads, (load + sizes[name], rank))
+    return writers
+
+
+def _check_same_model(ranks: Ranks, weights: Weights) -> None:
+    mine = {}
+    for name, stored_as in weights.stored_as.items():
+        shape = weights.shape(name)
+        form = "present" if shape is None else f"{weights.values[name].dtype} {tuple(shape)}"
+        mine[name] = form if stored_as == name else f"tied to {stored_as}"
+    if ranks.same(sorted(mine.items())):
+        return
+    first, *others = ranks.share(mine)
+    for rank, theirs in enumerate(others, start=1):
+        for name in first | theirs:
+            if first.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"{name} is {theirs.get(name, 'absent')} on {ranks.name(rank)} but "
+                    f"{first.get(name, 'absent')} on {ranks.name(0)}; pass the same model on "
+                    "every rank"
+                )
+
+
+def _write(data: Path, rank: int, own: dict[str, Any], share: dict[str, Any]) -> dict[str, File]:
+    from . import store  # torch.distributed.checkpoint is slow to import
+
+    files: dict[str, File] = {}
+    parts = {folder.own_folder(data, rank): own, folder.weights_folder(data, rank): share}
+    for part, values in parts.items():
+        if values:
+            with _writing(part):
+                store.write(part, values)
+                files |= folder.seal(part)
+    return files
+
+
+def _commit(ranks: Ranks, root: Path, manifest: Manifest) -> None:
+    for rank, files in enumerate(manifest.files):
+        if file := folder.unseen(root / manifest.data, files):
+            raise RuntimeError(
+                f"{ranks.name(0)} does not see {file}, which {ranks.name(rank)} wrote, so nothing "
+                "was saved; pass the same path on all ranks, on a file system that they share"
+            )
+    with _writing(root):
+        folder.commit(root, manifest)
+    folder.settle(root)
+
+
+@contextlib.contextmanager
+def _writing(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch.save hides a full disk behind an error about its position in the file.
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError):
+            cause = cause.__context__
+        raise RuntimeError(
+            f"could not write to {place}: {cause or error}. Any earlier checkpoint there is "
+            "intact; make room for a second one beside it, or save somewhere else"
+        ) from error

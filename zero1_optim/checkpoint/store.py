@@ -1,0 +1,78 @@
+"""Named values in one folder of torch.distributed.checkpoint, written and read by one rank.
+
+This drives the planner and the storage itself. ``dcp.save`` and ``dcp.load`` run collectives on the
+default group, which hang when a rank dies, and torch 2.6 has no way to turn them off.
+"""
+
+import io
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+
+from .values import is_dense
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """The default pickles a Path, which another system or Python may be unable to read."""
+
+
+def write(folder: Path, values: Mapping[str, Any]) -> None:
+    """Writes and syncs the values, one at a time."""
+    # In a list, a sparse tensor or a subclass is pickled and not taken for a dense one.
+    items = {name: v.detach() if is_dense(v) else [v] for name, v in values.items()}
+    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    # With no copying ahead, a rank that trains on the CPU never starts an accelerator.
+    writer = _Writer(folder, per_thread_copy_ahead=0)
+    planner.set_up_planner(items, is_coordinator=True)
+    writer.set_up_storage_writer(True)
+    plan = writer.prepare_local_plan(planner.create_local_plan())
+    plans, metadata = planner.create_global_plan([plan])
+    plan = planner.finish_plan(writer.prepare_global_plan(plans)[0])
+    writer.finish(metadata, [writer.write_data(plan, planner).wait()])
+
+
+class _Receiver(dcp.DefaultLoadPlanner):
+    def __init__(self, value: Any) -> None:
+        super().__init__()
+        self.value = value
+
+    def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
+        return self.value
+
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        (self.value,) = torch.load(value, map_location="cpu", weights_only=True)
+
+
+class Store:
+    """Reads what `write` wrote. Making one unpickles the folder's index."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = dcp.FileSystemReader(folder)
+        self._metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(self._metadata, True)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._metadata.state_dict_metadata
+
+    def read(self, name: str, into: Tensor | None = None) -> Any:
+        """A value on the CPU. A dense tensor goes ``into`` the given one, if any."""
+        saved = self._metadata.state_dict_metadata[name]
+        if into is None and isinstance(saved, dcp.TensorStorageMetadata):
+            into = torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
+        receiver = _Receiver(into)
+        plan = create_default_local_load_plan({name: into}, self._metadata)
+        try:
+            self._reader.read_data(plan, receiver).wait()
+        except pickle.UnpicklingError as error:
+            raise RuntimeError(
+                f"{name} in {self._reader.path} holds a class that is not allowed here; pass it to "
+                f"torch.serialization.add_safe_globals, as the job that saved it did. {error}"
+            ) from error
+        return receiver.value

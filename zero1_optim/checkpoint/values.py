@@ -1,0 +1,57 @@
+"""Single values on their way to disk: how each is stored, and whether it would load again."""
+
+import hashlib
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HASH_BYTES = 1 << 24
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is stored as a tensor. Everything else is pickled."""
+    return (
+        type(value) in (Tensor, nn.Parameter)
+        and value.layout is torch.strided
+        and not (value.is_quantized or value.is_nested)
+    )
+
+
+def fingerprint(value: Any) -> bytes:
+    if not is_dense(value):
+        return hashlib.sha256(_pickled(value).getbuffer()).digest()
+    digest = hashlib.sha256()
+    if value.numel():
+        flat = value.detach().resolve_conj().reshape(-1).contiguous()
+        # A single element counts as contiguous whatever its stride, which view() refuses.
+        for chunk in flat.as_strided(flat.shape, (1,)).view(torch.uint8).split(_HASH_BYTES):
+            digest.update(chunk.cpu().numpy().data)
+    return digest.digest()
+
+
+def check_loadable(label: str, value: Any) -> None:
+    """Refuses now what ``weights_only=True`` would refuse when the job has to be resumed."""
+    if is_dense(value) or value is None or type(value) in (bool, int, float, str):
+        return
+    try:
+        torch.load(_pickled(value), map_location="cpu", weights_only=True)
+    except Exception as error:
+        if isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                check_loadable(f"{label}[{key!r}]", item)
+        kind = f"{type(value).__module__}.{type(value).__qualname__}"
+        raise TypeError(
+            f"{label} is a {kind} that torch.load(weights_only=True) cannot read back; convert it "
+            "to tensors, numbers, strings, lists and dicts (an object's state_dict(), say), or "
+            "allow its class with torch.serialization.add_safe_globals before saving and loading"
+        ) from error
+
+
+def _pickled(value: Any) -> io.BytesIO:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    buffer.seek(0)
+    return buffer

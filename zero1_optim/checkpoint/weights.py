@@ -1,0 +1,88 @@
+"""The values that a checkpoint keeps beside the optimizer's state, under wrapper-free names."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from .. import _torch
+from ..parameters import Parameters
+from .values import is_dense
+
+_OUTSIDE = "<outside the model>"
+
+
+class Weights:
+    """The model's state dict, and the optimizer's parameters that are not in it. Nothing is copied.
+
+    A tensor with several names (tied weights) is stored under the first.
+    """
+
+    def __init__(self, model: nn.Module, params: Parameters) -> None:
+        self._model = model
+        self._state_dict = model.state_dict(keep_vars=True)
+        self._keys = {_plain_name(model, key): key for key in self._state_dict}
+        self.values = {name: self._state_dict[key] for name, key in self._keys.items()}
+        inside = set(map(id, self.values.values()))
+        outside = [param for param in params.tensors if id(param) not in inside]
+        self.values.update({f"{_OUTSIDE}.{i}": param for i, param in enumerate(outside)})
+
+        first: dict[int, str] = {}
+        self.stored_as: dict[str, str] = {}
+        for name, value in self.values.items():
+            if isinstance(value, Tensor):
+                _check(name, value)
+            self.stored_as[name] = (
+                first.setdefault(id(value), name) if isinstance(value, Tensor) else name
+            )
+        self.param_names = [first[id(param)] for param in params.tensors]
+
+    def shape(self, name: str) -> list[int] | None:
+        """None for what may change its form from one save to the next."""
+        value = self.values[name]
+        fixed = isinstance(value, Tensor) and not _torch.is_extra_state(name)
+        return list(value.shape) if fixed else None
+
+    def target(self, name: str) -> Tensor | None:
+        """The model's own memory for a value, if it can be read straight into it."""
+        value = self.values[name]
+        return value.detach() if is_dense(value) and self.shape(name) is not None else None
+
+    def apply(self, others: dict[str, Any]) -> None:
+        """Once the targets are filled, gives the model all the rest and runs its load hooks."""
+        for name, value in others.items():
+            if name in self._keys:
+                self._state_dict[self._keys[name]] = value
+            else:
+                self.values[name].detach().copy_(value)
+        self._model.load_state_dict(self._state_dict)
+
+
+def _check(name: str, tensor: Tensor) -> None:
+    if _torch.is_dtensor(tensor):
+        raise TypeError(
+            f"{name} is a DTensor, which is distributed already; save and load such a model with "
+            "torch.distributed.checkpoint"
+        )
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ValueError(
+            f"{name} has no memory yet; run a lazy module once, or move the model off the meta "
+            "device with to_empty(), first"
+        )
+
+
+def _plain_name(model: nn.Module, key: str) -> str:
+    """A state dict's key without what DDP and torch.compile add to it, at any depth."""
+    kept = []
+    holder: Any = model
+    for word in key.split("."):
+        if not (isinstance(holder, nn.Module) and word == _wrapped_name(holder)):
+            kept.append(word)
+        holder = getattr(holder, word, None) if isinstance(holder, nn.Module) else None
+    return ".".join(kept)
+
+
+def _wrapped_name(module: nn.Module) -> str | None:
+    if _torch.is_compiled(module):
+        return next(module.named_children())[0]
+    return "module" if isinstance(module, DistributedDataParallel | DataParallel) else None
