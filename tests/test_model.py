@@ -1,7 +1,6 @@
 """The model stays an ordinary model, and the optimizer leaves nothing behind."""
 
 import copy
-import functools
 import gc
 import os
 import time
@@ -12,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.harness import init_group, ranks, run
@@ -106,8 +104,8 @@ def test_a_graph_that_a_step_made_stale_raises():
 def test_hooks_fire_once():
     def loop(job):
         fired = []
-        events = "step_pre step_post state_dict_pre state_dict_post load_state_dict_pre load_state_dict_post"
-        for event in events.split():
+        acts = ("step", "state_dict", "load_state_dict")
+        for event in [f"{act}_{when}" for act in acts for when in ("pre", "post")]:
             register = getattr(job.opt, f"register_{event}_hook")
             register(lambda opt, *rest, event=event: fired.append((event, opt is job.opt)))
         with register_optimizer_step_post_hook(lambda *args: fired.append(("global", True))):
@@ -173,6 +171,7 @@ def test_nothing_is_left_behind(how, grad_sync):
     assert not any(m._forward_pre_hooks or m._forward_hooks for m in job.model.modules())
     assert not nn.modules.module._global_module_registration_hooks
     job.module.double()
+    dist.barrier()  # a peer that exits closes sockets here
 
 
 @ranks(2)

@@ -142,11 +142,14 @@ def test_from_optimizer_keeps_state_groups_and_schedulers():
             job.opt.close()
         job.opt = job.optimizer(job.module.parameters(), **ADAMW(amsgrad=True))
         scheduler = torch.optim.lr_scheduler.ExponentialLR(job.opt, 0.5)
+        steps = []
+        job.opt.register_step_post_hook(lambda *args: steps.append(1))
         train(job, 2)
         if sharded:
             job.opt, job.sharded = ShardedOptimizer.from_optimizer(job.opt, **job.options), True
         train(job, 3, lambda job, step: scheduler.step())
-        job.opt.consolidate_state_dict() if sharded else None
-        return job.opt.state_dict()["param_groups"]
+        if sharded:
+            job.opt.consolidate_state_dict()
+        return job.opt.state_dict()["param_groups"], steps
 
     compare(loop)

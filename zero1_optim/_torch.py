@@ -82,6 +82,12 @@ def optimizer_hooks(optimizer: Optimizer, event: str) -> list[Callable[..., Any]
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
 
 
+def share_optimizer_hooks(source: Optimizer, target: Optimizer) -> None:
+    """Shares the tables themselves, so that the handles which remove hooks go on working."""
+    names = [name for name in vars(target) if name.startswith("_optimizer_")]
+    vars(target).update({name: vars(source)[name] for name in names if name.endswith("_hooks")})
+
+
 def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
     return module._parameters.values()
 
@@ -122,7 +128,8 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
     if device.type not in [known.type for known in group._device_types]:
         return None
-    return group._get_backend(device).name().lower()
+    name = group._get_backend(device).name().lower()
+    return "nccl" if name.startswith("nccl") else name  # torch has several implementations
 
 
 def collectives_started(reference: "weakref.ref[dist.ProcessGroup]") -> int | None:
@@ -141,6 +148,14 @@ def private_nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) ->
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def end_nccl(backend: Any, orderly: bool) -> None:
+    """A shutdown waits for pending collectives, which after a failure may never end."""
+    if orderly:
+        (getattr(backend, "shutdown", None) or backend._shutdown)()
+    else:
+        backend.abort()
 
 
 def single_tensor_collectives(backend: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:

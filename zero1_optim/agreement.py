@@ -58,7 +58,6 @@ def check_setup(
     base: Base,
     options: Options,
     params: Parameters,
-    names: list[str | None],
     with_hyperparameters: bool,
 ) -> None:
     """All ranks call this together, and all raise the same error."""
@@ -67,14 +66,15 @@ def check_setup(
         if field.name not in ("process_group", "timeout"):
             value = getattr(options, field.name)
             settings[field.name] = _show(float(value) if isinstance(value, int) else value)
+    sizes = [len(group["params"]) for group in params.groups]
     mine = {
         "settings": settings,
-        "count": f"{len(params)} parameters in groups of {[len(g['params']) for g in params.groups]}",
+        "count": f"{len(params)} parameters in groups of {sizes}",
         "params": [
             [f"shape {tuple(shape)}", spec.kind, f"requires_grad={spec.trainable}"]
             for shape, spec in zip(params.shapes, params.specs())
         ],
-        "names": names,
+        "names": params.names,
         "groups": show_hyperparameters(params.groups) if with_hyperparameters else [],
     }
     if not team.gate.same(mine, _AWAITED):

@@ -120,10 +120,9 @@ def _shard_in_place(optimizer: Optimizer, options: Options) -> None:
             "lose the replacement; use register_step_pre_hook or register_step_post_hook instead"
         )
     built = sharded(plain_cls).from_optimizer(optimizer, **vars(options))
-    hooks = {k: v for k, v in vars(optimizer).items() if k in vars(built) and k.endswith("_hooks")}
     optimizer.__class__ = type(built)
     # The engine stops when `built` is collected.
-    optimizer.__dict__ = {**vars(built), **hooks, "_built": built}
+    optimizer.__dict__ = {**vars(built), "_built": built}
     if patched_step:
         _IdleScheduler(optimizer)
 

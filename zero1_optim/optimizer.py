@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -72,7 +71,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     @classmethod
     def from_optimizer(cls, optimizer: Optimizer, **options: Any) -> "ShardedOptimizer":
-        """Shards an optimizer that exists, with its groups and state. Use the result in its place.
+        """Shards an optimizer that exists, with its groups, state and hooks, to use in its place.
 
         ``options`` are the keyword arguments of ShardedOptimizer itself.
         """
@@ -84,10 +83,11 @@ class ShardedOptimizer(Optimizer, Joinable):
                 f"from_optimizer has no option {', '.join(sorted(unknown))}; hyperparameters come "
                 "from the optimizer"
             )
-        saved = optimizer.state_dict()
         self = object.__new__(cls)
         self._build(cloned_base(optimizer), Options(**options), optimizer.param_groups)
-        self._engine.load_state_dict(saved)
+        engine = self._engine
+        engine.load_state_dict(engine.holding.format().pack(optimizer.state))  # which fires no hook
+        _torch.share_optimizer_hooks(optimizer, self)
         return self
 
     def _build(self, base: Base, options: Options, params: ParamsT, connect: bool = True) -> None:
@@ -115,15 +115,15 @@ class ShardedOptimizer(Optimizer, Joinable):
     @property  # type: ignore[override]
     def state(self) -> dict[Any, Any]:
         """For each parameter, the state of the part that this rank owns."""
-        return self._engine.state
+        return self._engine.holding.state
 
     @state.setter
     def state(self, state: dict[Any, Any]) -> None:
         if not hasattr(self, "_engine"):
             vars(self)["state"] = state
-        elif state is not self._engine.state:
-            self._engine.state.clear()
-            self._engine.state.update(state)
+        elif state is not self._engine.holding.state:
+            self._engine.holding.state.clear()
+            self._engine.holding.state.update(state)
 
     @_torch.never_compile
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -164,7 +164,8 @@ class ShardedOptimizer(Optimizer, Joinable):
         """The whole state in the plain optimizer's format. Any rank may call this, alone too."""
         for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
-        state_dict = self._engine.state_dict()
+        self._engine.check_open()
+        state_dict = self._engine.holding.state_dict()
         for hook in _torch.optimizer_hooks(self, "state_dict_post"):
             state_dict = _replaced(state_dict, hook(self, state_dict))
         return state_dict
@@ -237,13 +238,13 @@ class ShardedOptimizer(Optimizer, Joinable):
                 {**given, "params": g["params"]}
                 for given, g in zip(engine.base.given, engine.groups)
             ],
-            "state_dict": engine.state_dict(),
+            "state_dict": engine.holding.state_dict(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One rank alone may make a copy, so it meets the others only when it first trains."""
         self._build(Base(*state["base"]), Options(**state["options"]), state["groups"], False)
-        self._engine.install(self._engine.stage(state["state_dict"]))
+        self._engine.holding.install(self._engine.holding.stage(state["state_dict"]))
 
 
 def _replaced(value: Any, replacement: Any) -> Any:
@@ -270,10 +271,13 @@ class ShardedAdamW(_ForOneClass):
     _base_cls = torch.optim.AdamW
 
 
-@functools.cache
+_subclasses: dict[type, type[_ForOneClass]] = {torch.optim.AdamW: ShardedAdamW}
+
+
 def sharded(base_cls: type[Optimizer]) -> type[_ForOneClass]:
     """A subclass of ShardedOptimizer for ``base_cls``, whose constructor is ``(params, **kw)``."""
-    if base_cls is torch.optim.AdamW:
-        return ShardedAdamW
     name = f"Sharded{Base(base_cls, {}).name}"
-    return type(name, (_ForOneClass,), {"_base_cls": base_cls, "__module__": __name__})
+    if base_cls not in _subclasses:
+        attributes = {"_base_cls": base_cls, "__module__": __name__}
+        _subclasses[base_cls] = type(name, (_ForOneClass,), attributes)
+    return _subclasses[base_cls]

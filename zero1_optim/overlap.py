@@ -92,9 +92,11 @@ class Overlap:
             self._weights.finish_all()
             self._weights, self._guarded = None, []
 
-    def close(self) -> None:
-        """Parameters that are still under way keep their guard, which removes itself."""
+    def close(self) -> bool:
+        """Returns whether parameters are under way. They keep their guard, which removes itself."""
+        arriving = self._weights is not None
         for handle in self._handles.values():
             handle.remove()
         self._handles.clear()
         self._weights, self._guarded = None, []
+        return arriving

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _torch
 from .options import Options
-from .plan import Piece, Plan, Spec, make_plan, part_numel
+from .plan import Piece, Plan, Spec, make_plan, part_numel, whole_plan
 
 Groups = list[dict[str, Any]]
 
@@ -112,6 +112,10 @@ class Layout:
         cls, params: Parameters, options: Options, partition: str, rank: int, size: int
     ) -> "Layout":
         return cls(params, make_plan(params.specs(), size, partition, options.bucket_bytes), rank)
+
+    @classmethod
+    def whole(cls, params: Parameters) -> "Layout":
+        return cls(params, whole_plan([shape.numel() for shape in params.shapes]), 0)
 
     def part_shape(self, number: int) -> torch.Size:
         return part_shape(self.parts[number], self.params.shapes[number])

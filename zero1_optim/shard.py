@@ -94,7 +94,7 @@ class Shard:
             self._run(slots, [], source, weights)
 
     def note_stepped(self, stepping: list[bool]) -> None:
-        """Gives every stepped parameter an entry, so that ``state`` is empty on all ranks or none."""
+        """Gives every stepped parameter an entry, so ``state`` is empty on all ranks or none."""
         for param, stepped in zip(self._params.tensors, stepping):
             if stepped and param not in self._state:
                 self._state[param] = {}

@@ -43,9 +43,7 @@ def reshard(
                 wanted[rank].append(param)
         answers = {rank: dict(read(rank, params)) for rank, params in wanted.items()}
         for param in batch:
-            found = [
-                (ps, answers[rank].pop(param, None) or {}) for rank, ps in parts[param].items()
-            ]
+            found = [(ps, answers[rank].pop(param, {})) for rank, ps in parts[param].items()]
             if any(state for _, state in found):
                 yield param, _join(param, found, targets[param], shapes[param])
 

@@ -35,7 +35,7 @@ def summarise(engine: Engine) -> str:
             lines.append(f"{label:>6} {len(parts):>8} {sum(parts.values()):>14,} {nbytes:>14,}")
         if plan.world_size > _ROWS:
             lines.append(f"{'...':>6}")
-    states = [state for state in engine.state.values() if isinstance(state, dict)]
+    states = [state for state in engine.holding.state.values() if isinstance(state, dict)]
     held = sum(
         v.nbytes for s in states for v in s.values() if type(v) is Tensor and not v.is_sparse
     )

@@ -81,4 +81,6 @@ def _nothing() -> None:
 
 
 def _unpack(flat: Tensor, blocks: list[Tensor]) -> None:
-    _torch.foreach_copy_(blocks, _torch.unflatten(flat, blocks))
+    blocks = [block for block in blocks if block.numel()]  # older torch loses the shape of these
+    if blocks:
+        _torch.foreach_copy_(blocks, _torch.unflatten(flat, blocks))

@@ -42,8 +42,6 @@ class World:
     def barrier(self) -> None:
         """Returns once every rank has called it."""
         if self.device.type == "cpu":
-            # Not an all-reduce: torch 2.6 can deadlock if the group is destroyed next, while
-            # gloo's thread is still freeing the tensor.
             dist.barrier()
         else:  # dist.barrier() would have to guess the device. item() makes the host wait.
             self.all_reduce(torch.zeros(1)).item()

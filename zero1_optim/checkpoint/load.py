@@ -52,7 +52,7 @@ def load_checkpoint(
     loaded = ranks.each(lambda: saved.stage_optimizer(engine, numbers))
     extra, others = ranks.each(lambda: saved.stage_rest(weights))
     ranks.each(lambda: saved.fill(weights, others))
-    engine.install(loaded)
+    engine.holding.install(loaded)
     return extra
 
 
@@ -78,7 +78,7 @@ class _Saved:
             for saved, now in zip(self._manifest.parameters, numbers.values())
             if saved.update_dtype == str(engine.options.update_dtype(params.dtypes[now]))
         }
-        form, header = engine.format(), self._own(self._home).read("optimizer")
+        form, header = engine.holding.format(), self._own(self._home).read("optimizer")
         renumbered = ((numbers[was], part) for was, part in parts)
         return form.unpack(header, params, form.match(header, params), renumbered, same_dtype)
 

@@ -5,7 +5,6 @@ still call ``state_dict()``. Rank 0 counts the drops and releases the member aft
 nothing depends on when a rank's garbage collector runs. The team ends with its last member.
 """
 
-import contextlib
 import logging
 import multiprocessing.util
 import os
@@ -14,6 +13,7 @@ import threading
 import time
 import weakref
 from collections import Counter
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Protocol
 
@@ -107,16 +107,18 @@ class Team:
         self._drops: Counter[int] = Counter()
         self._ended = False
         self.side.handlers.update(drop=self._on_drop, release=self._on_release, end=self._on_end)
-        self.side.start()
-        # Unlike atexit, this also runs in the children of multiprocessing, and only in this process.
+        # Unlike atexit, this runs in a child of multiprocessing too, and not in a later fork.
         self._at_exit = multiprocessing.util.Finalize(None, self._linger, exitpriority=10)
+        self.side.start()
 
     def flagged(self, flags: int) -> list[Member]:
         members = sorted(self.members.copy().items())
         return [member for number, member in members if flags >> number % SLOTS & 1]
 
-    def drop(self, number: int) -> None:
+    def drop(self, number: int, after: "Future[None] | None") -> None:
         """Says that this rank is done with a member. Safe to call from a finalizer."""
+        if after is not None:  # the link must outlive the member's last messages
+            self.side.worker.submit(self.watch.wait, after, "the exchange of parameters")
         self.side.worker.submit(self._announce_drop, number)
 
     def await_release(self, number: int, seconds: float = 5) -> None:
@@ -164,7 +166,9 @@ class Team:
 
     def _linger(self) -> None:
         """Serves the peers until they finish too, unless this rank is crashing or in their way."""
-        if self.watch.failure is None and not _crashing():
+        if _crashing():  # the peers will see the connection close
+            self.watch.failure = self.watch.failure or "this rank is exiting after an error"
+        if self.watch.failure is None:
             try:
                 if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.watch.is_ahead):
                     self.side.notify(self.link.peers[:1], "stop")
@@ -194,8 +198,7 @@ class Team:
         for member in list(self.members.values()):
             member.release()
         self.members.clear()
-        with contextlib.suppress(AttributeError):
-            self._at_exit.cancel()
+        self._at_exit.cancel()
 
 
 def _crashing() -> bool:

@@ -193,6 +193,7 @@ class Transports:
         self._tag = FIRST_MEMBER_TAG + 3 * member
         self._pairwise = Pairwise(team, self._worker, self._tag + 1)
         self._native: dict[str, Native] = {}
+        self._communicators: list[Any] = []
 
     def connect(self, group: dist.ProcessGroup, device: torch.device, all_reduce: bool) -> None:
         """Makes what a device's tensors need. All ranks call this together."""
@@ -207,6 +208,8 @@ class Transports:
         store = dist.PrefixStore(f"{self._member}/{device.type}", self.team.store)
         make = {"gloo": private_gloo, "nccl": _torch.private_nccl}.get(name)
         backend = make(store, group.rank(), group.size(), self._timeout) if make else group
+        if name == "nccl":
+            self._communicators.append(backend)
         waiter = self._worker if name == "gloo" else None
         self._native[device.type] = Native(self.team, backend, name, waiter)
 
@@ -226,6 +229,11 @@ class Transports:
         """Sums a small host tensor, ahead of every bucket that is started later."""
         return self._worker.submit(self.team.link.combine, self._tag, tensor, torch.add)
 
+    def idle(self) -> "Future[None]":
+        return self._worker.submit(_nothing)
+
     def close(self) -> None:
         self._worker.stop()
+        while self._communicators:
+            _torch.end_nccl(self._communicators.pop(), orderly=self.team.watch.failure is None)
         self._native.clear()

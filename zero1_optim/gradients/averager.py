@@ -21,8 +21,10 @@ from .tensor import ShardedGradient, fetch, plain, unfetched
 class Owner(Protocol):
     """The engine, as its averager sees it."""
 
-    params: Parameters
     number: int
+
+    @property
+    def params(self) -> Parameters: ...
 
     def has_peers(self) -> bool: ...
 
@@ -156,6 +158,8 @@ class Averager:
         self.check_finished()
         self._backward = backward
         backward.participants.append(self)
+        if self.reducer is None and not self.no_sync:
+            self._owner.prepare()  # connecting also finds the wrappers that were made by copying
         self._wrappers = [(w, w.intent) for w in ddp.wrappers(self.hooks.params)]
         intents = {intent for _, intent in self._wrappers}
         ours, held = self._divide(intents)

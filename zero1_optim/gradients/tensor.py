@@ -103,6 +103,26 @@ def plain(tensor: Tensor) -> Tensor:
     return full if full.shape == tensor.shape else full.view(tensor.shape)
 
 
+def make_gradients_plain(store: GradientStore) -> None:
+    """Fetches everything that still depends on a store which is about to go."""
+    store.fetch(gradient for gradient in store.alive() if not gradient.unfinished)
+    for param, grad in _attached(store):
+        if not grad.gradient.unfinished:
+            param.grad = plain(grad)
+
+
+def abandon_gradients(store: GradientStore) -> None:
+    """Leaves in ``p.grad`` what has been fetched, and else None."""
+    for param, grad in _attached(store):
+        param.grad = grad.gradient.full
+
+
+def _attached(store: GradientStore) -> Iterator[tuple[Tensor, ShardedGradient]]:
+    for param in store.layout.params.tensors:
+        if type(grad := param.grad) is ShardedGradient and grad.gradient.store is store:
+            yield param, grad
+
+
 def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         for item in value:

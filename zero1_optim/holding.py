@@ -1,0 +1,140 @@
+"""What one rank holds of an optimizer: a layout, its part of the state, and who updates it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .base import Base, copy_scalar_attributes
+from .comm.team import Team
+from .options import Options
+from .parameters import Groups, Layout, Parameters
+from .plan import whole_plan
+from .shard import Plain, Shard, State
+from .state import Loaded, PlainFormat, StateService, reshard, with_strides_of
+
+_AWAITED = "a change of the optimizer's state"
+
+
+class Holding:
+    def __init__(self, base: Base, options: Options, groups: Groups) -> None:
+        self.base, self.options, self.groups = base, options, groups
+        self.state: State = defaultdict(dict)
+        self.layout = Layout.whole(Parameters(groups))
+        self.updater: Shard | Plain | None = None
+        self.service = StateService(self._read_own)
+        self._team: Team | None = None
+        self._name = ""
+
+    def serve(self, team: Team, number: int) -> None:
+        self._team, self._name = team, f"state/{number}"
+        team.side.services[self._name] = self.service.serve
+
+    def release(self) -> None:
+        if self._team is not None:
+            self._team.side.services.pop(self._name, None)
+        self.state, self.updater = defaultdict(dict), None
+
+    def move_to(self, layout: Layout) -> None:
+        """Moves the state to its owners under a new layout. All ranks call this together."""
+        dtypes = layout.params.dtypes
+        plain = self._team is None and all(self.options.update_dtype(d) == d for d in dtypes)
+        if plain and isinstance(self.updater, Plain):
+            self.layout = layout
+            return
+        loaded = None if self.updater is None else self._migrate(layout)
+        with self.service.changing():
+            self.layout = layout
+            if loaded is not None:
+                self._replace_state(loaded.state, plain)
+            if plain:
+                self.updater = Plain(self.groups, self.base, self.state)
+            else:
+                self.updater = Shard(layout, self.base, self.options, self.state)
+            if loaded is not None:
+                copy_scalar_attributes(loaded.carrier, self.updater.inner)
+            self._state_changed()
+
+    def format(self) -> PlainFormat:
+        assert self.updater is not None
+        return PlainFormat(self.base, self.options, self.groups, self.updater.inner)
+
+    def header(self) -> dict[str, Any]:
+        """The plain state dict without any parameter's state."""
+        return self.format().pack(self._extras())
+
+    def state_dict(self) -> dict[str, Any]:
+        plan, params = self.layout.plan, self.layout.params
+        if plan.world_size == 1:
+            return self.format().pack(self.state)
+        parts = reshard(plan, self._read, whole_plan(plan.numels).parts(0), params.shapes)
+        state = {params.tensors[n]: with_strides_of(params.tensors[n], s) for n, s in parts}
+        return self.format().pack(state | self._extras())
+
+    def stage(self, state_dict: Mapping[str, Any]) -> Loaded:
+        """Checks a plain state dict, and copies this rank's part of it."""
+        form, params = self.format(), self.layout.params
+        keys = form.match(state_dict, params)
+
+        def read(rank: int, numbers: list[int]) -> dict[int, State]:
+            return {number: state_dict["state"].get(keys[number], {}) for number in numbers}
+
+        parts = reshard(whole_plan(self.layout.plan.numels), read, self.layout.parts, params.shapes)
+        return form.unpack(state_dict, params, keys, parts)
+
+    def install(self, loaded: Loaded) -> None:
+        """Replaces the state and the hyperparameters. All ranks call this together."""
+        assert self.updater is not None
+        with self.service.changing():
+            self._replace_state(loaded.state, isinstance(self.updater, Plain))
+            for group, values in zip(self.groups, loaded.groups):
+                kept = {key: group[key] for key in ("params", "param_names") if key in group}
+                group.clear()  # in place: schedulers and wrappers hold these dicts
+                group.update(kept | values)
+            copy_scalar_attributes(loaded.carrier, self.updater.inner)
+            self._state_changed()
+
+    def _migrate(self, layout: Layout) -> Loaded:
+        old, new = self.layout.params, layout.params
+        kept = {old.numbers[key]: now for key, now in new.numbers.items() if key in old.numbers}
+        kept = {was: now for was, now in kept.items() if old.shapes[was] == new.shapes[now]}
+        same_dtype = {now for was, now in kept.items() if old.dtypes[was] == new.dtypes[now]}
+        targets = {was: layout.parts[now] for was, now in kept.items() if now in layout.parts}
+        parts = reshard(self.layout.plan, self._read, targets, old.shapes)
+        form, header = self.format(), self.header()
+        renumbered = ((kept[was], part) for was, part in parts)
+        loaded = form.unpack(header, new, form.match(header, new), renumbered, same_dtype)
+        if self._team is not None:
+            self._team.gate.union(b"\0", _AWAITED)  # until no rank needs the old parts
+        return loaded
+
+    def _replace_state(self, state: State, plain: bool) -> None:
+        self.state.clear()
+        for key, value in state.items():
+            strided = plain and isinstance(key, Tensor)
+            self.state[key] = with_strides_of(key, value) if strided else value
+
+    def _state_changed(self) -> None:
+        if self._team is not None:
+            params = self.layout.params
+            self._team.side.copier.mark(set(params.devices))
+            # torch.distributed.checkpoint takes a step on ranks whose state is empty.
+            if any(self._team.gate.union(bytes([bool(self.state)]), _AWAITED)):
+                self.state.setdefault(params.tensors[0], {})
+
+    def _extras(self) -> State:
+        return {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
+
+    def _read_own(self, params: Iterable[int]) -> dict[int, State]:
+        tensors = self.layout.params.tensors
+        return {param: dict(self.state.get(tensors[param], {})) for param in params}
+
+    def _read(self, rank: int, params: list[int]) -> Mapping[int, State]:
+        version = self.service.version
+        if self._team is None or rank == self.layout.rank:
+            with self.service.serve(rank, params, version, 0) as own:
+                return own
+        watch = self._team.watch
+        fields = {"params": params, "version": version, "seconds": watch.timeout_seconds}
+        return watch.ask(rank, self._name, "its optimizer state", **fields)
