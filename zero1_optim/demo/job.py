@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -32,6 +33,9 @@ class Job:
         torch.set_num_threads(1)  # the model is too small for more, and ranks share the cores
         world = init_distributed(self.backend, self.timeout)
         agree = compare(world, self.text, self.steps)
+        # torch 2.6 destroys a group with the GIL held, and deadlocks if gloo's thread still needs
+        # it to free the last collective's tensors. Nothing tells when that thread is done.
+        time.sleep(0.2)
         dist.destroy_process_group()
         return 0 if agree else _DISAGREEMENT
 
