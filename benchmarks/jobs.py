@@ -3,6 +3,7 @@
 Alone, this process starts every rank of a job. Under torchrun each copy of it starts one rank.
 """
 
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -111,11 +112,13 @@ class Launcher:
     @contextmanager
     def job(self, contender: str, setup: Setup, link_pid: int | None) -> Iterator[Job]:
         ranks: dict[Connection, BaseProcess] = {}
+        # A fork pages the libraries' code in again, which would count towards its peak memory.
+        context: Any = _CONTEXT if setup.case.rounds else multiprocessing.get_context("spawn")
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for seat in self._seats(setup.case.ranks, f"{folder}/store", link_pid):
                     near, far = _CONTEXT.Pipe()
-                    process = _CONTEXT.Process(
+                    process = context.Process(
                         target=_serve, args=(contender, setup, seat, far), name=f"rank {seat.rank}"
                     )
                     process.start()
@@ -145,6 +148,8 @@ def _serve(contender: str, setup: Setup, seat: _Seat, pipe: Connection) -> None:
     warnings.simplefilter("ignore", FutureWarning)  # peers use names that torch is retiring
     if seat.link_pid is not None:
         enter_link(seat.link_pid)
+    for module in ("torch._dynamo", *CONTENDERS[contender].imports):
+        importlib.import_module(module)  # before anything is measured
     _join_group(setup, seat)
     rank = Rank(contender, setup)
     while True:

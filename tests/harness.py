@@ -67,6 +67,8 @@ def _rank_main(rank, size, folder, backend, payload):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # with more ranks than cores, gloo is many times faster so
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.update(
         TEST_RANK=str(rank),
         TEST_SIZE=str(size),

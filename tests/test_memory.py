@@ -28,7 +28,7 @@ def resting_bytes(estimate):
 def test_the_table_of_the_zero_paper(world_size, gigabytes):
     estimate = estimate_memory("7.5B", world_size=world_size, **MIXED)
     assert resting_bytes(estimate) / 1e9 == pytest.approx(gigabytes, abs=0.0501)
-    assert estimate.staging_bytes < 0.05e9
+    assert estimate.staging_bytes < 0.15e9
     assert estimate.unsharded.total_bytes / 1e9 == pytest.approx(120)
 
 
@@ -205,7 +205,7 @@ def test_command_line(capsys):
     output = " ".join(capsys.readouterr().out.split())
     assert "7,500,000,000 bf16 parameters" in output and "Activations are not included" in output
     assert "gradients 234.38 MB 15.00 GB optimizer state 1.41 GB 90.00 GB" in output
-    assert re.search(r"total 16\.6\d GB 120\.00 GB", output)
+    assert re.search(r"total 16\.77 GB 120\.00 GB", output)
 
     with pytest.raises(SystemExit, match="2"):
         main("estimate --params 7,5B --world-size 64".split())

@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses, so that an upgrade breaks one file only."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -13,11 +14,9 @@ from torch.utils import _foreach_utils
 
 # Kernels over lists of tensors.
 
-foreach_copy_ = torch._foreach_copy_
 foreach_mul = torch._foreach_mul
 foreach_norm: Any = torch._foreach_norm
 flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
-unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = torch._utils._unflatten_dense_tensors
 
 _aten = torch.ops.aten
 FOREACH_NORM = _aten._foreach_norm.Scalar
@@ -47,6 +46,11 @@ def write_count(tensors: Iterable[Tensor]) -> int:
     return sum([tensor._version for tensor in tensors])
 
 
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """Whether something in C++, such as a parameter or a view, refers to the tensor."""
+    return tensor._use_count() > 1
+
+
 def identity(tensor: Tensor) -> int:
     """Changes when ``swap_tensors`` puts another tensor, without our hooks, behind the object."""
     return tensor._cdata
@@ -66,6 +70,13 @@ def running_node() -> Any:
 
 def gradient_hook_count(param: Tensor) -> int:
     return len(param._post_accumulate_grad_hooks or ())
+
+
+def phase(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A range in the profiler's trace. Entering one costs too much to do it for nobody."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"zero1_optim.{name}")
+    return contextlib.nullcontext()
 
 
 # Optimizers and modules.

@@ -111,10 +111,10 @@ class Engine:
     def _share_weights(self, params: Container[int]) -> None:
         """Copies the first rank's weights to all, as DDP does when it is built."""
         assert self.team is not None and self._transports is not None
-        weights = Weights(self.params, 2 * self.options.bucket_bytes)
+        weights = Weights(self.layout, 2 * self.layout.bucket_bytes)
         with self.team.watch.together(Point.BUILD.value), torch.no_grad():
             for bucket in self.layout.plan.buckets:
-                device = self.params.devices[bucket.spans[0].param]
+                device = self.layout.device(bucket)
                 if device.type != "meta" and any(span.param in params for span in bucket.spans):
                     weights.share(bucket._replace(owner=0), self._transports.broadcaster(device))
             weights.finish_all()

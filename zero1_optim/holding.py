@@ -111,6 +111,8 @@ class Holding:
 
     def _replace_state(self, state: State, plain: bool) -> None:
         self.state.clear()
+        if isinstance(self.updater, Shard):
+            self.updater.state_replaced()
         for key, value in state.items():
             strided = plain and isinstance(key, Tensor)
             self.state[key] = with_strides_of(key, value) if strided else value

@@ -8,7 +8,7 @@ from numbers import Real
 import torch
 import torch.distributed as dist
 
-DEFAULT_BUCKET_CAP_MB = 8.0
+DEFAULT_BUCKET_CAP_MB = 25.0
 
 _CHOICES = {
     "grad_sync": ("auto", "reduce_scatter", "all_reduce", "external"),

@@ -7,7 +7,6 @@ whatever route the tensor was reached. Module hooks cover kernels that go around
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -44,7 +43,7 @@ def _await(values: Iterable[Any]) -> bool:
     arriving = [value for value in values if type(value) is _Arriving]
     for param in arriving:
         if id(param) in _waits:  # a copy of a parameter has the class, and nothing to wait for
-            with torch.profiler.record_function("zero1_optim.await_parameter"):
+            with _torch.phase("await_parameter"):
                 _waits[id(param)]()
             _waits.pop(id(param), None)
         param.__class__ = nn.Parameter  # type: ignore[assignment]

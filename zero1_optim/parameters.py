@@ -1,6 +1,7 @@
 """The user's parameters as one numbered list, and how they are laid out over the ranks."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from . import _torch
 from .options import Options
-from .plan import Piece, Plan, Spec, make_plan, part_numel, whole_plan
+from .plan import Bucket, Piece, Plan, Spec, bucket_limit, make_plan, part_numel, whole_plan
 
 Groups = list[dict[str, Any]]
 
@@ -18,8 +19,18 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def _signature(groups: Groups) -> list[list[tuple[Any, ...]]]:
-    return [[(id(p), p.dtype, p.device, p.shape) for p in group["params"]] for group in groups]
+_DTYPE, _PLACE = operator.attrgetter("dtype"), operator.attrgetter("device", "shape")
+
+
+def _listed(groups: Groups) -> list[Tensor]:
+    return [param for group in groups for param in group["params"]]
+
+
+def _fingerprint(groups: Groups) -> list[list[Any]]:
+    """Cheap to take at every step. A move or a new shape changes it, as do harmless things."""
+    params = _listed(groups)
+    features = (id, _DTYPE, Tensor.numel, Tensor.data_ptr)
+    return [[len(g["params"]) for g in groups], *(list(map(f, params)) for f in features)]
 
 
 class Parameters:
@@ -46,14 +57,21 @@ class Parameters:
         self.shapes = [p.shape for p in self.tensors]
         self.dtypes = [p.dtype for p in self.tensors]
         self.devices = [p.device for p in self.tensors]
-        self._signature = _signature(groups)
+        self._fingerprint = _fingerprint(groups)
+        self._places = list(map(_PLACE, _listed(groups)))
 
     def __len__(self) -> int:
         return len(self.tensors)
 
     def changed(self) -> bool:
         """Whether a parameter has been added, replaced, moved, cast or resized since."""
-        return self._signature != _signature(self.groups)
+        now, then = _fingerprint(self.groups), self._fingerprint
+        if now == then:
+            return False
+        if now[:-1] != then[:-1] or list(map(_PLACE, _listed(self.groups))) != self._places:
+            return True
+        self._fingerprint = now  # only the memory is new
+        return False
 
     def label(self, number: int) -> str:
         name = self.names[number]
@@ -103,19 +121,30 @@ class Parameters:
 class Layout:
     """A plan, applied to the parameters and seen from one rank."""
 
-    def __init__(self, params: Parameters, plan: Plan, rank: int) -> None:
+    def __init__(self, params: Parameters, plan: Plan, rank: int, bucket_bytes: int = 0) -> None:
         self.params, self.plan, self.rank = params, plan, rank
+        self.on_cpu = all(device.type == "cpu" for device in params.devices)
+        self.bucket_bytes = bucket_limit(bucket_bytes, plan.world_size, self.on_cpu)
         self.parts = plan.parts(rank)
+        # For packed buckets: where their parameters lay at the last step, and flat views of them.
+        self.flat_views: dict[int, tuple[list[int], list[Tensor]]] = {}
 
     @classmethod
     def make(
         cls, params: Parameters, options: Options, partition: str, rank: int, size: int
     ) -> "Layout":
-        return cls(params, make_plan(params.specs(), size, partition, options.bucket_bytes), rank)
+        plan = make_plan(params.specs(), size, partition, options.bucket_bytes)
+        return cls(params, plan, rank, options.bucket_bytes)
 
     @classmethod
     def whole(cls, params: Parameters) -> "Layout":
         return cls(params, whole_plan([shape.numel() for shape in params.shapes]), 0)
+
+    def nbytes(self, bucket: Bucket) -> int:
+        return bucket.numel * self.params.dtypes[bucket.spans[0].param].itemsize
+
+    def device(self, bucket: Bucket) -> torch.device:
+        return self.params.devices[bucket.spans[0].param]
 
     def part_shape(self, number: int) -> torch.Size:
         return part_shape(self.parts[number], self.params.shapes[number])

@@ -113,6 +113,11 @@ def _ranks(bucket: Bucket, span: Span) -> range:
     return range(span.offset // bucket.shard_numel, last // bucket.shard_numel + 1)
 
 
+def bucket_limit(bucket_bytes: int, world_size: int, on_cpu: bool) -> int:
+    """On the CPU, buckets beyond a few MiB cost memory and gain no time."""
+    return min(bucket_bytes, max(4, world_size) << 20) if on_cpu else bucket_bytes
+
+
 def make_plan(specs: Sequence[Spec], world_size: int, partition: str, bucket_bytes: int) -> Plan:
     """Lays parameters out in buckets of at most ``bucket_bytes``, or of the least that aligns.
 
@@ -129,7 +134,8 @@ def make_plan(specs: Sequence[Spec], world_size: int, partition: str, bucket_byt
         spec, owner = specs[params[0]], owners[params[0]]
         shards = world_size if owner is None else 1
         stride = shards * ALIGNMENT
-        capacity = max(bucket_bytes // spec.itemsize // stride, 1) * stride
+        limit = bucket_limit(bucket_bytes, world_size, spec.on_cpu)
+        capacity = max(limit // spec.itemsize // stride, 1) * stride
         # A copy costs a CPU more than a message does, and an accelerator less.
         solo = min(capacity // 2, _CPU_SOLO_BYTES // spec.itemsize if spec.on_cpu else capacity)
         for spans in _fill(params, specs, capacity, solo):

@@ -5,10 +5,11 @@ optimizer borrows views of it for one call, so whatever a user does to ``state``
 """
 
 import copy
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,17 +18,21 @@ from . import _torch
 from .base import Base
 from .options import Options
 from .parameters import Groups, Layout, hyperparameters
-from .plan import Piece, part_numel
+from .plan import Bucket, Piece, part_numel
+from .runs import CPU_SLICE_NUMEL, Run, State
 from .weights import Weights
 
 MASTER = "master_param"  # the key of the master weights in a parameter's state
-State = dict[Any, Any]
 
-# An update makes several passes over its tensors, which a CPU does faster within its cache.
-_CPU_SLICE_NUMEL = 1 << 17
 
-# Takes a piece and whether it is the whole tensor; returns its gradient and a pending factor.
-Source = Callable[[Piece, bool], tuple[Tensor, Any]]
+class Source(Protocol):
+    """A step's gradients. Each comes with a factor that is still to be applied."""
+
+    stepping: list[bool]
+
+    def piece(self, piece: Piece, whole: bool) -> tuple[Tensor, Any]: ...
+
+    def joined(self, pieces: list[Piece]) -> tuple[Tensor, Any]: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -45,15 +50,19 @@ class _Slot:
 class Shard:
     def __init__(self, layout: Layout, base: Base, options: Options, state: State) -> None:
         self._layout, self._params, self._state = layout, layout.params, state
-        self._by_bucket: dict[int, list[_Slot]] | None = defaultdict(list)
+        by_bucket: dict[int, list[_Slot]] = defaultdict(list)
         self._slots: list[_Slot] = []
         for param, pieces in layout.parts.items():
             for slot, buckets in self._make_slots(param, pieces, options):
                 self._slots.append(slot)
                 for bucket in buckets:
-                    self._by_bucket[bucket].append(slot)
-        if not base.elementwise:  # it may count its calls, so it gets one for each step
-            self._by_bucket = None
+                    by_bucket[bucket].append(slot)
+        self._in_waves = base.elementwise  # another class may count its calls
+        self._stretches = {
+            number: self._make_runs(number, slots)
+            for number, slots in by_bucket.items()
+            if self._in_waves
+        }
 
         self.inner = base.build(self._grouped(self._slots))
         self._groups = list(self.inner.param_groups)
@@ -66,32 +75,86 @@ class Shard:
                 self._collect(slot, {})
         self._forget_lent()
 
-    def begin(self) -> None:
-        """Starts a step."""
+    def begin(self, source: Source, weights: Weights) -> None:
+        """Starts a step. A class that must have its whole shard at once takes the step here."""
         self._turn += 1
         self._before = {}
         for outer, inner in zip(self._params.groups, self._groups):
             inner.update(hyperparameters(outer))
+        if not self._in_waves:
+            self._run_all(source, weights)
 
-    def update(
-        self, bucket: int | None, stepping: list[bool], source: Source, weights: Weights
-    ) -> None:
-        """Updates what this step has not yet, in a bucket or (None) everywhere."""
-        if self._by_bucket is None:
-            if bucket is None:
-                self._run_all(stepping, source, weights)
-            return
-        slots = [
-            slot
-            for slot in (() if bucket is None else self._by_bucket.get(bucket, ()))
-            if slot.updated != self._turn and stepping[slot.piece.param]
-        ]
+    def update(self, buckets: list[Bucket], source: Source, weights: Weights) -> None:
+        """Updates what this step has not yet in some buckets."""
+        runs: list[tuple[Run, Bucket]] = []
+        slots: dict[_Slot, None] = {}  # a whole tensor may lie in several of the buckets
+        stepping = source.stepping
+        for bucket in buckets:
+            for run, members in self._stretches.get(bucket.number, ()):
+                active = [s for s in members if stepping[s.piece.param] and s.updated != self._turn]
+                if run is not None and len(active) == len(members) and run.adopt(self._state):
+                    runs.append((run, bucket))
+                else:
+                    slots.update(dict.fromkeys(active))
         if slots:
-            members = self._grouped(slots)
-            for group, tensors in zip(self._groups, members):
-                group["params"] = tensors
-            self.inner.param_groups = [group for group in self._groups if group["params"]]
-            self._run(slots, [], source, weights)
+            self._select(self._grouped(list(slots)))
+            self._run(list(slots), [], source, weights)
+        for run, bucket in runs:  # last, as they work in the packed copy of the bucket
+            self._update_run(run, source, weights.packed(bucket))
+
+    def state_replaced(self) -> None:
+        for run, _ in itertools.chain(*self._stretches.values()):
+            if run is not None:
+                run.forget()
+
+    def _select(self, members: list[list[Tensor]]) -> None:
+        for group, tensors in zip(self._groups, members):
+            group["params"] = tensors
+        self.inner.param_groups = [group for group in self._groups if group["params"]]
+
+    def _update_run(self, run: Run, source: Source, packed: Tensor) -> None:
+        flat = packed.narrow(0, run.offset, run.numel)
+        grad, factor = source.joined(run.pieces)
+        grad = (grad if factor == 1 else grad * factor).to(flat.dtype)
+        members: list[list[Tensor]] = [[] for _ in self._groups]
+        tensors = members[self._params.group_of[run.pieces[0].param]]
+        for cut, state in run.lend():
+            tensors.append(tensor := flat[cut])
+            tensor.grad, self.inner.state[tensor] = grad[cut], state
+        self._select(members)
+        self._step(self.inner)
+        run.collect([self.inner.state[tensor] for tensor in tensors], self._state)
+        tensors.clear()
+        self._forget_lent()
+
+    def _make_runs(self, number: int, slots: list[_Slot]) -> list[tuple[Run | None, list[_Slot]]]:
+        """A bucket's slots in stretches, each with the run that may stand for it."""
+        params = self._params
+        offsets = {span.param: span.offset for span in self._layout.plan.buckets[number].spans}
+        if len(offsets) == 1 or self._layout.plan.buckets[number].owner is not None:
+            return [(None, slots)]
+
+        def group_if_joinable(slot: _Slot) -> int | None:
+            param = slot.piece.param
+            simple = not slot.mastered and params.listed[param] == 1 and slot.tensor.is_cpu
+            entire = slot.tensor.shape == self._layout.part_shape(param)
+            # The state of a 0-dim parameter cannot be told from a scalar.
+            return params.group_of[param] if simple and entire and slot.tensor.dim() else None
+
+        stretches: list[tuple[Run | None, list[_Slot]]] = []
+        ordered = sorted(slots, key=lambda slot: (offsets[slot.piece.param], slot.piece.start))
+        for group, found in itertools.groupby(ordered, group_if_joinable):
+            members, run = list(found), None
+            if group is not None and sum(slot.tensor.numel() > 0 for slot in members) > 1:
+                first = members[0].piece
+                run = Run(
+                    [slot.piece for slot in members],
+                    list(map(self._outer, members)),
+                    [slot.tensor.shape for slot in members],
+                    offsets[first.param] + first.start,
+                )
+            stretches.append((run, members))
+        return stretches
 
     def note_stepped(self, stepping: list[bool]) -> None:
         """Gives every stepped parameter an entry, so ``state`` is empty on all ranks or none."""
@@ -99,8 +162,9 @@ class Shard:
             if stepped and param not in self._state:
                 self._state[param] = {}
 
-    def _run_all(self, stepping: list[bool], source: Source, weights: Weights) -> None:
+    def _run_all(self, source: Source, weights: Weights) -> None:
         """Lets the class keep values in its groups, and in ``state`` beside the parameters'."""
+        stepping = source.stepping
         self.inner.state.update(_extras(self._state))
         active = [slot for slot in self._slots if stepping[slot.piece.param]]
         idle = [slot for slot in self._slots if not stepping[slot.piece.param]]
@@ -186,7 +250,7 @@ class Shard:
                 _cut(slot.piece, state[key]).copy_(value)
 
     def _forget_lent(self) -> None:
-        extras = _extras(self.inner.state) if self._by_bucket is None else {}
+        extras = {} if self._in_waves else _extras(self.inner.state)
         self.inner.state.clear()
         self.inner.state.update(extras)
 
@@ -218,8 +282,9 @@ class Shard:
         if part_numel(pieces) == outer.numel():
             yield slot(pieces[0]._replace(stop=outer.numel()), True), [p.bucket for p in pieces]
             return
+        fused = self._params.groups[self._params.group_of[param]].get("fused")  # makes one pass
         for piece in pieces:
-            length = _CPU_SLICE_NUMEL if outer.is_cpu else piece.stop - piece.start
+            length = CPU_SLICE_NUMEL if outer.is_cpu and not fused else piece.stop - piece.start
             for start in range(piece.start, piece.stop, length):
                 stop, offset = (
                     min(start + length, piece.stop),
@@ -234,7 +299,7 @@ def _gradients(slots: list[_Slot], source: Source) -> list[Tensor]:
     grads = []
     scaled: dict[int, tuple[Any, list[int]]] = {}
     for position, slot in enumerate(slots):
-        grad, factor = source(slot.piece, slot.whole)
+        grad, factor = source.piece(slot.piece, slot.whole)
         grads.append(grad if grad.dtype is slot.tensor.dtype else grad.to(slot.tensor.dtype))
         if isinstance(factor, Tensor) or factor != 1:
             scaled.setdefault(id(factor), (factor, []))[1].append(position)

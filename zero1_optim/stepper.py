@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from .gradients.round import Reducer
 from .gradients.tensor import plain, unfetched
 from .overlap import Overlap
 from .parameters import Layout, hyperparameters
-from .plan import Piece
+from .plan import Bucket, Piece
 from .shard import Shard
 from .state import StateService
 from .weights import Weights
@@ -47,7 +47,7 @@ class Gradients:
                     self.wholes[param] = plain(grad)
         return self
 
-    def __call__(self, piece: Piece, whole: bool) -> tuple[Tensor, Any]:
+    def piece(self, piece: Piece, whole: bool) -> tuple[Tensor, Any]:
         param = piece.param
         if param in self.wholes:
             grad = self.wholes[param]
@@ -65,16 +65,43 @@ class Gradients:
         factor = self.factors.get(param, 1)
         return (torch.zeros_like(grad), 1) if factor is None else (grad, factor)
 
+    def joined(self, pieces: list[Piece]) -> tuple[Tensor, Any]:
+        """The gradients of neighbouring pieces on the CPU, end to end."""
+        factors = {self.factors.get(piece.param) for piece in pieces}
+        if len(factors) == 1 and None not in factors and self._store is not None:
+            return self._store.between(pieces[0], pieces[-1]), factors.pop()
+        numels = self._layout.plan.numels
+        found = [self.piece(p, p.stop - p.start == numels[p.param]) for p in pieces]
+        return _torch.flatten([grad if factor == 1 else grad * factor for grad, factor in found]), 1
+
 
 def step_alone(layout: Layout, shard: Shard) -> None:
     """Without peers, a shard is only needed for master weights."""
     gradients = Gradients(layout, None, sparse=True).take([p.grad for p in layout.params.tensors])
-    weights = Weights(layout.params, math.inf)
-    shard.begin()
-    for bucket in (None, *layout.plan.order):
-        shard.update(bucket, gradients.stepping, gradients, weights)
+    weights = Weights(layout, math.inf)
+    shard.begin(gradients, weights)
+    for wave in _waves(layout, layout.plan.order, gradients.stepping):
+        shard.update(wave, gradients, weights)
     weights.finish_all()
     _mark_written(layout, gradients.stepping)
+
+
+def _waves(layout: Layout, order: Sequence[int], stepping: list[bool]) -> Iterator[list[Bucket]]:
+    """The buckets to update, in the order in which forward needs them, a few to each call.
+
+    An accelerator finishes one bucket's update sooner than Python can start the next.
+    """
+    enough_bytes = layout.bucket_bytes * (1 if layout.on_cpu else 8)
+    wave: list[Bucket] = []
+    nbytes = 0
+    for bucket in (layout.plan.buckets[number] for number in reversed(order)):
+        if any(stepping[span.param] for span in bucket.spans):
+            wave.append(bucket)
+            nbytes += layout.nbytes(bucket)
+            if nbytes >= enough_bytes:
+                yield wave
+                wave, nbytes = [], 0
+    yield wave
 
 
 def _mark_written(layout: Layout, stepping: list[bool]) -> None:
@@ -165,7 +192,7 @@ class Stepper:
         needed = [param for param in theirs if param in gradients.wholes]
         sparse = [param for param in needed if gradients.wholes[param].is_sparse]
         parts = {
-            param: torch.cat([gradients(piece, False)[0] for piece in theirs[param]])
+            param: torch.cat([gradients.piece(piece, False)[0] for piece in theirs[param]])
             for param in needed
             if param not in sparse
         }
@@ -212,17 +239,14 @@ class Stepper:
         reducer = self._reducer
         layout, team, stepping = reducer.store.layout, reducer.transports.team, gradients.stepping
         params = layout.params
-        weights = Weights(params, math.inf if overlap else 2 * reducer.options.bucket_bytes)
+        weights = Weights(layout, math.inf if overlap else 2 * layout.bucket_bytes)
         with team.watch.together(Point.STEP.value), torch.no_grad():
-            with self._service.changing(), torch.profiler.record_function("zero1_optim.update"):
-                shard.begin()
-                shard.update(None, stepping, gradients, weights)
-                for number in reversed(reducer.order):  # the order in which forward needs them
-                    bucket = layout.plan.buckets[number]
-                    if any(stepping[span.param] for span in bucket.spans):
-                        shard.update(number, stepping, gradients, weights)
-                        device = params.devices[bucket.spans[0].param]
-                        weights.share(bucket, reducer.transports.on(device))
+            with self._service.changing(), _torch.phase("update"):
+                shard.begin(gradients, weights)
+                for wave in _waves(layout, reducer.order, stepping):
+                    shard.update(wave, gradients, weights)
+                    for bucket in wave:
+                        weights.share(bucket, reducer.transports.on(layout.device(bucket)))
                 shard.note_stepped(stepping)
                 team.side.copier.mark(set(params.devices))
             _mark_written(layout, stepping)
@@ -230,7 +254,7 @@ class Stepper:
             if overlap:
                 self._overlap.leave_under_way(params, weights)
             else:
-                with torch.profiler.record_function("zero1_optim.gather"):
+                with _torch.phase("gather"):
                     weights.finish_all()
         self.steps += 1
         team.gate.steps = max(team.gate.steps, self.steps)

@@ -6,25 +6,24 @@ are sent and received in place; small ones go through a packed buffer.
 
 import functools
 from collections import deque
-from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from . import _torch
 from .comm.transport import Native, Pairwise, Transfer
-from .parameters import Parameters
+from .parameters import Layout
 from .plan import Bucket
 
 
 class Weights:
-    """Lives for one exchange. Nothing is kept longer, as the user may replace ``p.data``."""
+    """Lives for one exchange, as the user may replace ``p.data`` before the next."""
 
-    def __init__(self, params: Parameters, staging_bytes: float) -> None:
-        self._params, self._staging_bytes = params, staging_bytes
+    def __init__(self, layout: Layout, staging_bytes: float) -> None:
+        self._layout, self._params, self._staging_bytes = layout, layout.params, staging_bytes
         self._data: dict[int, Tensor] = {}
         self._strided: dict[int, Tensor] = {}  # these are worked on in a contiguous copy
-        self._transfers: dict[int, list[Transfer]] = {}
-        self._all: list[Transfer] = []
+        self._packed: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        self._transfers: dict[int, Transfer] = {}
         self._staged: deque[tuple[Transfer, int]] = deque()
 
     def data(self, param: int) -> Tensor:
@@ -37,50 +36,69 @@ class Weights:
             self._data[param] = data
         return data
 
+    def packed(self, bucket: Bucket) -> Tensor:
+        """A copy of a bucket of several parameters. `share` sends it, and writes it back."""
+        if bucket.number not in self._packed:
+            views = self._flat_views(bucket)
+            self._packed[bucket.number] = torch.cat(views), views
+        return self._packed[bucket.number][0]
+
     def share(self, bucket: Bucket, transport: Pairwise | Native) -> None:
         """Starts sending this rank's shard of a bucket, and receiving the others."""
-        blocks = [self.data(span.param) for span in bucket.spans]
-        unpack: Callable[[], None]
-        if len(blocks) == 1:
-            flat, unpack = (
-                blocks[0].view(-1)[bucket.spans[0].start : bucket.spans[0].stop],
-                _nothing,
-            )
+        if len(bucket.spans) == 1:
+            span = bucket.spans[0]
+            flat = self.data(span.param).view(-1)[span.start : span.stop]
+            transfer = transport.all_gather(bucket, flat, _nothing)
         else:
-            flat = _torch.flatten(blocks)
-            unpack = functools.partial(_unpack, flat, blocks)
-        transfer = transport.all_gather(bucket, flat, unpack)
-        self._all.append(transfer)
-        for span in bucket.spans:
-            self._transfers.setdefault(span.param, []).append(transfer)
-        if len(blocks) > 1 or isinstance(transport, Native):
+            self.packed(bucket)
+            flat, views = self._packed.pop(bucket.number)
+            unpack = functools.partial(_unpack, flat, bucket, views)
+            transfer = transport.all_gather(bucket, flat, unpack).watch()
+        self._transfers[bucket.number] = transfer
+        if len(bucket.spans) > 1 or isinstance(transport, Native):
             self._staged.append((transfer, flat.nbytes))
             while len(self._staged) > 2 and sum(n for _, n in self._staged) > self._staging_bytes:
                 self._staged.popleft()[0].finish()
 
     def arriving(self) -> list[int]:
-        return list(self._transfers)
+        """The parameters under way, which from now on land by themselves."""
+        buckets = self._layout.plan.buckets
+        for transfer in self._transfers.values():
+            transfer.watch()
+        return list({span.param: None for n in self._transfers for span in buckets[n].spans})
 
     def finish(self, param: int) -> None:
         """Waits until one parameter is current."""
-        for transfer in self._transfers.pop(param, ()):
-            transfer.finish()
+        for bucket, _ in self._layout.plan.spans[param]:
+            if bucket.number in self._transfers:
+                self._transfers[bucket.number].finish()
         if param in self._strided:
             self._strided.pop(param).copy_(self._data[param])
 
     def finish_all(self) -> None:
-        for transfer in self._all:
+        watched = [transfer.watch() for transfer in self._transfers.values()]
+        for transfer in reversed(watched):  # who waits for the last is woken only once
             transfer.finish()
-        self._transfers.clear()
         for param in list(self._strided):
             self.finish(param)
+
+    def _flat_views(self, bucket: Bucket) -> list[Tensor]:
+        tensors = [self._params.tensors[span.param] for span in bucket.spans]
+        contiguous = all(map(Tensor.is_contiguous, tensors))
+        addresses = list(map(Tensor.data_ptr, tensors))
+        known, views = self._layout.flat_views.get(bucket.number, ([], []))
+        if not contiguous or addresses != known:
+            views = [self.data(span.param).view(-1) for span in bucket.spans]
+            # Making views costs as much as copying small tensors. But kept views would pin an
+            # accelerator's memory after the model has been moved off it.
+            if contiguous and tensors[0].is_cpu:
+                self._layout.flat_views[bucket.number] = addresses, views
+        return views
 
 
 def _nothing() -> None:
     pass
 
 
-def _unpack(flat: Tensor, blocks: list[Tensor]) -> None:
-    blocks = [block for block in blocks if block.numel()]  # older torch loses the shape of these
-    if blocks:
-        _torch.foreach_copy_(blocks, _torch.unflatten(flat, blocks))
+def _unpack(flat: Tensor, bucket: Bucket, views: list[Tensor]) -> None:
+    torch.split_with_sizes_copy(flat, [span.stop for span in bucket.spans], out=views)

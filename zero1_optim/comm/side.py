@@ -78,16 +78,12 @@ class SideChannel:
     def start(self) -> None:
         self._responder.start()
 
-    def notify(self, peers: Iterable[int], kind: str, **fields: Any) -> list[int]:
-        """Sends a notice without waiting for it to leave. Returns the peers known to be gone."""
+    def notify(self, peers: Iterable[int], kind: str, **fields: Any) -> None:
+        """Sends a notice without waiting for it to leave. Peers that are gone are skipped."""
         frame = self._frame(kind, fields)
-        lost = []
         for peer in peers:
-            try:
+            with contextlib.suppress(PeerLost):
                 self._sent[peer].append(self._link.post(NOTICE_TAG, [(peer, frame)]))
-            except PeerLost:
-                lost.append(peer)
-        return lost
 
     def request(self, peer: int, service: str, **fields: Any) -> "Future[Any]":
         frame = self._frame("request", {"service": service, **fields})

@@ -16,10 +16,12 @@ from torch import Tensor
 
 from .. import _torch
 from ..plan import Bucket
-from .link import FIRST_MEMBER_TAG, Posted, Worker, private_gloo
+from .link import FIRST_MEMBER_TAG, Posted, Worker, host_bytes, private_gloo
 from .team import Team
 
 PAIRWISE_DEVICES: tuple[str, ...] = ("cpu",)
+
+_LARGEST_RETAINED_BYTES = 31 << 20  # glibc ignores blocks of 32 MiB and more
 
 Land = Callable[[Tensor, float], None]  # takes a tensor, and the factor that makes it the sum
 
@@ -27,16 +29,30 @@ Land = Callable[[Tensor, float], None]  # takes a tensor, and the factor that ma
 class Transfer:
     """A bucket under way. What must follow its arrival has run once `finish` returns."""
 
-    def __init__(self, team: Team, awaited: str, future: "Future[Any] | None") -> None:
-        self._team, self._awaited, self._future = team, awaited, future
+    def __init__(
+        self, team: Team, awaited: str, worker: Worker | None, job: Callable[[], Any]
+    ) -> None:
+        self._team, self._awaited, self._worker = team, awaited, worker
+        self._job: Callable[[], Any] | None = job
+        self._future: Future[Any] | None = None
+
+    def watch(self) -> "Transfer":
+        """Has the worker wait for the bucket. The bucket travels without, and at less cost."""
+        if self._worker is not None and self._job is not None:
+            self._future, self._job = self._worker.submit(self._job), None
+        return self
 
     def arrived(self, seconds: float) -> bool:
-        assert self._future is not None
-        return bool(concurrent.futures.wait([self._future], seconds).done)
+        future = self.watch()._future
+        assert future is not None
+        return future.done() or (
+            seconds > 0 and bool(concurrent.futures.wait([future], seconds).done)
+        )
 
     def finish(self) -> None:
-        if self._future is not None:
-            self._team.watch.wait(self._future, self._awaited)
+        future = self.watch()._future
+        if future is not None:
+            self._team.watch.wait(future, self._awaited)
 
 
 class _Collective(Transfer):
@@ -44,11 +60,11 @@ class _Collective(Transfer):
         self, team: Team, awaited: str, work: Any, waiter: Worker | None, then: Callable[[], None]
     ) -> None:
         # gloo's work blocks the host and cannot be polled; NCCL's only orders streams.
-        super().__init__(team, awaited, waiter.submit(work.wait) if waiter else None)
+        super().__init__(team, awaited, waiter, work.wait)
         self._work, self._then = work, then
 
     def arrived(self, seconds: float) -> bool:
-        if self._future is not None:
+        if self._worker is not None:
             return super().arrived(seconds)
         deadline = time.monotonic() + seconds
         while not (done := self._work.is_completed()) and time.monotonic() < deadline:
@@ -60,7 +76,7 @@ class _Collective(Transfer):
             super().finish()
             self._work.wait()
             self._then()
-            self._work, self._then = None, _nothing
+            self._work, self._job, self._then = None, None, _nothing
 
 
 def _nothing() -> None:
@@ -75,10 +91,14 @@ class Pairwise:
     def __init__(self, team: Team, worker: Worker, tag: int) -> None:
         self._team, self._link, self._worker, self._tag = team, team.link, worker, tag
 
-    def reduce_scatter(self, bucket: Bucket, flat: Tensor, land: Land) -> Transfer:
+    def reduce_scatter(
+        self, bucket: Bucket, flat: Tensor, land: Land, spare: Tensor | None
+    ) -> Transfer:
+        """``spare`` is memory of the shard's size that may be used for the sum."""
         peers = self._link.peers
         mine = _shard(bucket, flat, self._link.rank)
-        theirs = [torch.empty_like(mine) for _ in peers]
+        theirs = [torch.empty_like(mine) if spare is None else spare]
+        theirs += [torch.empty_like(mine) for _ in peers[1:]]
         sends = [(peer, _shard(bucket, flat, peer)) for peer in peers]
         posted = self._link.post(self._tag, sends, zip(peers, theirs))
 
@@ -89,7 +109,7 @@ class Pairwise:
                 total.add_(other)
             land(total, 1.0)
 
-        return self._when(posted, "the exchange of gradients", add)
+        return self._when(posted, "the exchange of gradients", add).watch()
 
     def all_gather(self, bucket: Bucket, flat: Tensor, then: Callable[[], None]) -> Transfer:
         peers = self._link.peers
@@ -106,7 +126,7 @@ class Pairwise:
             self._link.finish(posted)
             then()
 
-        return Transfer(self._team, awaited, self._worker.submit(job))
+        return Transfer(self._team, awaited, self._worker, job)
 
 
 class Native:
@@ -118,7 +138,9 @@ class Native:
         self._reduce_scatter, self._all_gather = _torch.single_tensor_collectives(backend)
         self._rank, self._size = team.link.rank, team.link.size
 
-    def reduce_scatter(self, bucket: Bucket, flat: Tensor, land: Land) -> Transfer:
+    def reduce_scatter(
+        self, bucket: Bucket, flat: Tensor, land: Land, spare: Tensor | None
+    ) -> Transfer:
         flat, factor = self._headroom(flat)
         if bucket.owner is None:
             total = flat.new_empty(bucket.shard_numel)
@@ -197,6 +219,10 @@ class Transports:
 
     def connect(self, group: dist.ProcessGroup, device: torch.device, all_reduce: bool) -> None:
         """Makes what a device's tensors need. All ranks call this together."""
+        if device.type == "cpu":
+            # glibc hands freed memory back to the kernel beyond twice the largest block that it has
+            # seen freed. Buckets come and go at every step, and would fault their pages in anew.
+            host_bytes(_LARGEST_RETAINED_BYTES)
         if device.type in self._native or (device.type in PAIRWISE_DEVICES and not all_reduce):
             return
         name = "gloo" if device.type == "cpu" else _torch.backend_name(group, device)

@@ -118,16 +118,21 @@ class Watch:
     def _wait(
         self, future: "Future[T]", awaited: str, give_up: Callable[[Status], bool] | None
     ) -> T | None:
-        start = pinged = time.monotonic()
-        stuck = 0
+        pinged = time.monotonic()
+        deadline, stuck = pinged + self.timeout_seconds, 0
+        roll_call = deadline - min(_PING_SECONDS, self.timeout_seconds / 2)
+        called = False
         while True:
             with contextlib.suppress(concurrent.futures.TimeoutError):
-                return future.result(_POLL_SECONDS)
+                return future.result(min(_POLL_SECONDS, max(deadline - time.monotonic(), 0)))
             self.check()
             now = time.monotonic()
-            if now - start > self.timeout_seconds:
+            if now >= deadline:
                 raise self.fail(self._explain_timeout(awaited))
-            if now - pinged < _PING_SECONDS:
+            if now >= roll_call and not called:  # so that the error can say who is where
+                self._statuses, called = {}, True
+                self._ping(self._link.peers)
+            if called or now - pinged < _PING_SECONDS:
                 continue
             statuses, self._statuses, pinged = self._statuses, {}, now
             self._ping(set(self._link.awaited.copy().values()))
@@ -138,12 +143,10 @@ class Watch:
             if stuck >= _STUCK_PINGS:
                 raise self.fail(self._explain_deadlock(awaited, *blocked.popitem()))
 
-    def _ping(self, peers: Iterable[int]) -> list[int]:
+    def _ping(self, peers: Iterable[int]) -> None:
         fresh = set(peers) - self._asked
         self._asked |= fresh
-        lost = self._side.notify(fresh, "ping")
-        self._asked -= set(lost)
-        return lost
+        self._side.notify(fresh, "ping")
 
     def _lost(self, peer: int, awaited: str) -> RuntimeError:
         time.sleep(BYSTANDER_SECONDS / 2)  # the peer may only be reacting, and about to say to what
@@ -156,9 +159,6 @@ class Watch:
         return error
 
     def _explain_timeout(self, awaited: str) -> str:
-        self._statuses = {}
-        self._ping(self._link.peers)
-        time.sleep(_PING_SECONDS)
         statuses = self._statuses.copy()
         silent = [peer for peer in self._link.peers if peer not in statuses]
         elsewhere = [peer for peer, status in statuses.items() if not status["waiting"]]

@@ -57,6 +57,9 @@ class Averager:
         self._wrappers: list[tuple[ddp.Wrapper, Intent]] = []
         self._entered: Tensor | None = None
         self._suspect = False
+        self._quiet = (
+            False  # in this pass one wrapper averages everything, and nothing needs noting
+        )
         # Parameters by id(): touched in this pass; averaged since the last step; touched since.
         self._touched: set[int] = set()
         self._averaged: set[int] = set()
@@ -126,20 +129,21 @@ class Averager:
     # Hooks.
 
     def before_accumulate(self, param: Tensor, gradients: Any) -> None:
-        with lock:
-            if self._backward is None or self._backward.callback() is None:
-                self._begin()
-            self._entered = param
-            grad = param.grad
-            if type(grad) is ShardedGradient:  # the round has noted its share; autograd starts anew
-                param.grad = None if grad.gradient.unfinished else plain(grad)
+        if self._backward is None or self._backward.callback() is None:
+            self._join_pass(param)
+        self._entered = param
+        grad = param.grad
+        if type(grad) is ShardedGradient:  # the round has noted its share; autograd starts anew
+            param.grad = None if grad.gradient.unfinished else plain(grad)
 
     def after_accumulate(self, param: Tensor) -> None:
-        if self.reducer is None and not self._owner.has_peers():
+        if self._backward is None or self._backward.callback() is None:
+            if not self._owner.has_peers():
+                return
+            self._join_pass(param)
+        if self._quiet:
             return
         with lock:
-            if self._backward is None or self._backward.callback() is None:
-                self._begin()
             self._touched.add(id(param))
             round_ = self.round
             if round_ is not None:
@@ -151,12 +155,18 @@ class Averager:
                     with round_.reducer.transports.team.watch.together("a backward pass"):
                         raise
 
+    def _join_pass(self, param: Tensor) -> None:
+        with lock:
+            if self._backward is None or self._backward.callback() is None:
+                self._begin()
+            self._touched.add(id(param))
+
     # A backward pass.
 
     def _begin(self) -> None:
         backward = Backward.running()
         self.check_finished()
-        self._backward = backward
+        self._backward, self._quiet = backward, False
         backward.participants.append(self)
         if self.reducer is None and not self.no_sync:
             self._owner.prepare()  # connecting also finds the wrappers that were made by copying
@@ -173,6 +183,7 @@ class Averager:
         self._check_wrappers(team.watch.ranks)
         self._owner.notify_join()
         backward.announce(team, self._owner.number, self)
+        self._quiet = not ours and len(self._wrappers) == 1 and not self.no_sync
         if ours:
             self.round = self._open(*self._divide(intents))
 
@@ -288,11 +299,10 @@ class Averager:
                 "gradient hooks to torch.utils.swap_tensors; convert or load the model before "
                 "building the optimizer"
             )
-        return any(
-            key in self._local or (key not in self._averaged and type(grad) is not ShardedGradient)
-            for key, grad in zip(self._owner.params.numbers, grads)
-            if grad is not None
-        )
+        numbers = self._owner.params.numbers
+        doubtful = (grads[numbers[key]] for key in numbers.keys() - self._averaged)
+        assigned = any(grad is not None and type(grad) is not ShardedGradient for grad in doubtful)
+        return assigned or any(grads[numbers[k]] is not None for k in self._local & numbers.keys())
 
     def stepped(self) -> None:
         self._averaged.clear()

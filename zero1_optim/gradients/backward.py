@@ -10,8 +10,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
-
 from .. import _torch
 from ..comm.gate import SLOTS, Meeting, Point, Ticket
 from ..comm.team import Team
@@ -95,7 +93,7 @@ class Backward:
         handle = node.register_hook(resume)
 
     def _ddp_done(self) -> None:
-        with lock, self._ending(), torch.profiler.record_function("zero1_optim.finish_backward"):
+        with lock, self._ending(), _torch.phase("finish_backward"):
             for team in self._teams():
                 with team.watch.together(Point.BACKWARD_END.value):
                     members = sorted(self._members[team].items())

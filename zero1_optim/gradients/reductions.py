@@ -10,7 +10,7 @@ from ..comm.transport import Transfer
 from ..plan import Bucket
 from .round import Round
 from .store import Gradient
-from .tensor import ShardedGradient, fetch, plain, stand_in, unfetched
+from .tensor import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
 
 
 class _Alias:
@@ -43,6 +43,7 @@ class ReduceScatter(Round):
     def carry(self) -> list[float]:
         weights = [0.0] * len(self.params)
         carried = set()
+        recycle(self.store)
         for param in self.ours:
             grad = self.params.tensors[param].grad
             if grad is None:
@@ -69,14 +70,19 @@ class ReduceScatter(Round):
 
     def send(self, bucket: Bucket, again: bool) -> Transfer:
         flat, factor = self.pack(bucket, [self._take(span.param) for span in bucket.spans])
-        self.store.reserve(bucket)
+        shard = self.store.reserve(bucket)
+        # Once every rank has begun and none needs the old shard, the sum can be made in it.
+        free = (
+            not again and self.opened() and not any(self.shares()[1][s.param] for s in bucket.spans)
+        )
+        spare = shard if free and shard is not None and shard.dtype is flat.dtype else None
 
         def land(total: Tensor, scale: float) -> None:
             share, kept = self.shares()
             kept = [1.0] * len(kept) if again else kept
             self.store.land(bucket, total, share * scale * factor, kept)
 
-        return self.reducer.transports.on(flat.device).reduce_scatter(bucket, flat, land)
+        return self.reducer.transports.on(flat.device).reduce_scatter(bucket, flat, land, spare)
 
     def publish(self, present: set[int], unsent: list[Bucket]) -> None:
         _, kept = self.shares()
@@ -87,7 +93,7 @@ class ReduceScatter(Round):
         self.store.measure(list(dict.fromkeys(self.params.devices)))
         for param in present & self.ours:
             tensor = self.params.tensors[param]
-            grad: Any = self._stand_in(param)
+            grad = self._stand_in(param)
             gradient = grad.gradient
             gradient.factor, gradient.zero, gradient.unfinished = 1.0, False, False
             if tensor.grad is not grad:
@@ -111,12 +117,18 @@ class ReduceScatter(Round):
             self._taken[param] = grad, remaining - 1
         return grad
 
-    def _stand_in(self, param: int) -> Tensor:
-        if param not in self._stand_ins:
-            gradient = Gradient(self.store, param)
-            gradient.unfinished = True
-            self._stand_ins[param] = stand_in(gradient, self.params.tensors[param])
-        return self._stand_ins[param]
+    def _stand_in(self, param: int) -> Any:
+        grad = self._stand_ins.get(param)
+        if grad is None:
+            grad = self.store.spares.get(param)
+            if grad is None:
+                tensor = self.params.tensors[param]
+                grad = stand_in(Gradient(self.store, param), tensor)
+                grad.gradient.unfinished = True
+                if tensor.is_contiguous():
+                    self.store.spares[param] = grad
+            self._stand_ins[param] = grad
+        return grad
 
 
 class AllReduce(Round):

@@ -173,6 +173,10 @@ class Round:
 
     # Sending.
 
+    def opened(self) -> bool:
+        """Whether every rank is known to have begun this round."""
+        return self._weights.done()
+
     def shares(self) -> tuple[float, list[float]]:
         """The factor for the sum of new gradients, and for each parameter's old shard."""
         if self._shares is None:
@@ -222,10 +226,10 @@ class Round:
 
     def _launch(self, bucket: Bucket, again: bool) -> None:
         self._make_room()
-        with torch.no_grad(), torch.profiler.record_function("zero1_optim.reduce_bucket"):
+        with torch.no_grad(), _torch.phase("reduce_bucket"):
             transfer = self.send(bucket, again)
         self._sent.update([span.param for span in bucket.spans])
-        nbytes = bucket.numel * self.params.dtypes[bucket.spans[0].param].itemsize
+        nbytes = self.store.layout.nbytes(bucket)
         self._in_flight.append((transfer, nbytes))
         self._in_flight_bytes += nbytes
 
@@ -234,7 +238,7 @@ class Round:
         while self._in_flight:
             oldest = self._in_flight[0][0]
             if not oldest.arrived(0):
-                if not self._patient or self._in_flight_bytes <= reducer.options.bucket_bytes:
+                if not self._patient or self._in_flight_bytes <= self.store.layout.bucket_bytes:
                     return
                 if not (self._await_peers() and oldest.arrived(_PATIENCE_SECONDS)):
                     self._patient = False

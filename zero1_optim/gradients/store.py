@@ -6,10 +6,12 @@ to take part. Scaling and zeroing are noted in a `Gradient`, and leave the shard
 """
 
 import contextlib
+import math
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +53,7 @@ class GradientStore:
     ) -> None:
         self.layout = layout
         self.issued: list[weakref.ref[Gradient]] = []
+        self.spares: dict[int, Any] = {}  # stand-ins that the next round may use again
         self._options, self._service = options, service
         self._transports: Transports | None = transports
         self._shards: dict[int, Tensor] = {}
@@ -73,7 +76,7 @@ class GradientStore:
             if services.get(self._service) == self._serve:
                 del services[self._service]
         self._transports = None
-        for held in (self._shards, self._parts, self._views):
+        for held in (self._shards, self._parts, self._views, self.spares):
             held.clear()
 
     def nbytes(self) -> int:
@@ -82,13 +85,19 @@ class GradientStore:
     def part(self, param: int) -> Tensor:
         return self._parts[param]
 
+    def between(self, first: Piece, last: Piece) -> Tensor:
+        """The stretch of a packed bucket's shard from one piece to another, both included."""
+        start = self._parts[first.param].storage_offset()
+        stop = self._parts[last.param].storage_offset() + last.stop - last.start
+        return self._shards[first.bucket][start:stop]
+
     # Filling the shard.
 
-    def reserve(self, bucket: Bucket) -> None:
+    def reserve(self, bucket: Bucket) -> Tensor | None:
         """Allocates a bucket's shard when it first travels, so that frozen ones cost nothing."""
         pieces = self._pieces[bucket.number]
         if bucket.number in self._shards or not pieces:
-            return
+            return self._shards.get(bucket.number)
         first = pieces[0]
         if len(bucket.spans) > 1:
             shard = self._allocate(first.param, part_numel(pieces))
@@ -102,6 +111,7 @@ class GradientStore:
             views = (shard,)
         self._views.update(zip(pieces, views))
         self._shards[bucket.number] = shard
+        return shard
 
     def land(
         self, bucket: Bucket, total: Tensor | None, scale: float, kept: Sequence[float]
@@ -151,10 +161,9 @@ class GradientStore:
 
     def alive(self) -> list[Gradient]:
         """The gradients still in someone's hands that depend on the shard."""
-        found = (reference() for reference in self.issued)
-        gradients = [g for g in found if g is not None and g.full is None]
-        self.issued = list(map(weakref.ref, gradients))
-        return gradients
+        found = {ref: g for ref in self.issued if (g := ref()) is not None and g.full is None}
+        self.issued = list(found)
+        return list(found.values())
 
     def fetch(self, gradients: Iterable[Gradient]) -> None:
         """Turns gradients into plain tensors on this rank alone."""
@@ -165,6 +174,7 @@ class GradientStore:
                 if gradient.unfinished:
                     label = self.layout.params.label(gradient.param)
                     raise RuntimeError(f"the gradient of {label} {UNFINISHED}")
+                self.spares.pop(gradient.param, None)  # it would keep the whole gradient alive
                 if gradient.zero:
                     gradient.full = self._blank(gradient.param).zero_()
                     continue
@@ -236,6 +246,10 @@ def _norms(views: list[Tensor]) -> Tensor:
     if views[0].is_complex():
         views = list(map(torch.view_as_real, views))
     if views[0].is_cpu:  # float64 is slow here, and a look at the result is free
+        if len(views) == 1 and views[0].dtype is torch.float32 and views[0].dim() == 1:
+            square = views[0].dot(views[0]).item()
+            if math.isfinite(square):
+                return torch.full((1,), math.sqrt(square), dtype=torch.float64, device="cpu")
         dtype = torch.promote_types(views[0].dtype, torch.float32)
         norms = torch.stack(_torch.foreach_norm(views, 2, dtype=dtype)).double()
         if norms.isfinite().all():

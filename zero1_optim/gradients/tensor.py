@@ -4,6 +4,7 @@ No operation on it is a collective, since one rank alone may read a gradient. L2
 zeroing need no data. Anything else fetches the gradient, and then runs on the plain tensor.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ aten = torch.ops.aten
 
 
 class ShardedGradient(Tensor):
+    __slots__ = ("gradient",)
     gradient: Gradient
 
     __torch_function__ = _torch.disabled_torch_function
@@ -43,6 +45,7 @@ class ShardedGradient(Tensor):
             return
         gradient.full = plain(tensor).detach()
         gradient.unfinished = False
+        gradient.store.spares.pop(gradient.param, None)
         param = gradient.store.layout.params.tensors[gradient.param]
         if param.grad is self:
             param.grad = gradient.full
@@ -64,7 +67,7 @@ for _name in (
 _torch.allow_foreach(ShardedGradient)
 
 
-def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = None) -> Any:
     strides = None
     if shape is None and not like.is_contiguous():
         strides = torch.empty_like(like, device="meta").stride()
@@ -77,6 +80,30 @@ def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = Non
     )
     tensor.gradient = gradient
     return tensor
+
+
+def recycle(store: GradientStore) -> None:
+    """Blanks the last round's stand-ins that only ``store.spares`` holds, and forgets the others.
+
+    Making them anew would cost a model of small tensors a tenth of its backward pass.
+    """
+    probe = {-1: stand_in(Gradient(store, -1), torch.empty(0))}
+    unheld = _references(probe, -1)  # measured, as it depends on the interpreter
+    spares, tensors = store.spares, store.layout.params.tensors
+    for param in list(spares):
+        if _references(spares, param) == unheld and tensors[param].is_contiguous():
+            spares[param].gradient.unfinished = True
+        else:
+            del spares[param]
+
+
+def _references(tensors: dict[int, Any], key: int) -> tuple[int, int, bool]:
+    tensor = tensors[key]
+    return (
+        sys.getrefcount(tensor),
+        sys.getrefcount(tensor.gradient),
+        _torch.is_held_by_torch(tensor),
+    )
 
 
 def unfetched(tensor: Any) -> Gradient | None:
@@ -105,6 +132,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 def make_gradients_plain(store: GradientStore) -> None:
     """Fetches everything that still depends on a store which is about to go."""
+    store.spares.clear()
     store.fetch(gradient for gradient in store.alive() if not gradient.unfinished)
     for param, grad in _attached(store):
         if not grad.gradient.unfinished:
@@ -113,6 +141,7 @@ def make_gradients_plain(store: GradientStore) -> None:
 
 def abandon_gradients(store: GradientStore) -> None:
     """Leaves in ``p.grad`` what has been fetched, and else None."""
+    store.spares.clear()
     for param, grad in _attached(store):
         param.grad = grad.gradient.full
 
@@ -187,7 +216,7 @@ def _scale(tensors: Sequence[Tensor], factor: Factor) -> list[Tensor]:
 
 
 def _norms(gradients: Sequence[Gradient], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-    tables: dict[tuple[Any, ...], Tensor] = {}
+    tables: dict[tuple[Any, ...], Any] = {}
     norms = []
     for gradient, dtype in zip(gradients, dtypes):
         store = gradient.store
@@ -199,6 +228,8 @@ def _norms(gradients: Sequence[Gradient], dtypes: Sequence[torch.dtype]) -> list
         if key not in tables:
             factor: Any = gradient.factor
             tables[key] = (store.norms(device) * abs(factor)).to(dtype.to_real())
+            if 2 * len(gradients) > len(tables[key]) and len(tables) == 1:
+                tables[key] = tables[key].unbind()  # cheaper than as many selections
         norms.append(tables[key][gradient.param])
     return norms
 

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from ..base import Base, resolve_options
 from ..options import DEFAULT_BUCKET_CAP_MB, Options
 from ..parameters import Groups, Parameters
-from ..plan import make_plan, part_numel
+from ..plan import bucket_limit, make_plan, part_numel
 from .count import parse_count
 from .trial import trial_state_bytes
 
@@ -145,7 +145,8 @@ class _Model:
         self._parameter_bytes = sum(p.nbytes for p in params.tensors)
         self._gradient_bytes = self._bytes(self.trainable, lambda dtype: dtype)
         self._travel_bytes = self._bytes(self.trainable, options.travel_dtype)
-        self._on_cpu = any(device.type == "cpu" for device in params.devices)
+        # A count, which has no largest tensor, is taken to be bound for an accelerator.
+        self._on_cpu = largest_bytes > 0 and any(d.type == "cpu" for d in params.devices)
         self._measured: dict[tuple[object, ...], int] = {}
 
     def unsharded(self) -> MemoryEstimate:
@@ -164,7 +165,7 @@ class _Model:
             gradient_bytes = self._bytes(parts, options.gradient_dtype)
             backward_bytes = self._reduce_scatter_bytes(parts, size)
 
-        step_bytes = min(3 * options.bucket_bytes, self._gradient_bytes)  # packed weights
+        step_bytes = min(3 * self._bucket_bytes(size), self._gradient_bytes)  # packed weights
         if not self._base.elementwise:  # it gets all its gradients at once, clipped or widened
             step_bytes = max(step_bytes, self._bytes(parts, options.update_dtype))
         staging_bytes = max(backward_bytes, step_bytes)
@@ -177,13 +178,16 @@ class _Model:
 
         A large gradient lives until its last bucket has left, while autograd makes the next.
         """
-        full_bytes, bucket_bytes = self._gradient_bytes, self._options.bucket_bytes
+        full_bytes, bucket_bytes = self._gradient_bytes, self._bucket_bytes(size)
         waiting = 2 * self._largest_bytes + min(bucket_bytes, full_bytes)
         sent = min(2 * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
         received = sent
         if self._partition == "tensors" and self._on_cpu:  # the owner hears from every peer
             received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
         return waiting + sent + received
+
+    def _bucket_bytes(self, size: int) -> int:
+        return bucket_limit(self._options.bucket_bytes, size, self._on_cpu)
 
     def _bytes(self, parts: dict[int, int], dtype_of: Callable[[torch.dtype], torch.dtype]) -> int:
         return sum(n * dtype_of(self._params.dtypes[param]).itemsize for param, n in parts.items())
