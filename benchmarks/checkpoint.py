@@ -4,25 +4,20 @@ python -m benchmarks.checkpoint
 """
 
 import argparse
-import importlib
-import multiprocessing
-import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from benchmarks.local import Figures, print_table, run_job
 from benchmarks.memory import PeakMeter, can_measure
 from benchmarks.model import SHAPES, Shape, Transformer, build_model, make_batch, parameter_bytes
 from zero1_optim import ShardedAdamW, load_checkpoint, save_checkpoint
-
-Figures = dict[str, float]
 
 _CPU = torch.device("cpu")
 _TOKENS = 16
@@ -85,37 +80,6 @@ def _resume(shape: Shape, path: Path) -> Figures:
     return {phase: peak / parameter_bytes(model) for phase, peak in peaks.items()}
 
 
-def _rank_main(work: Callable[[], Figures], size: int, store: str, rank: int) -> Figures:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-    importlib.import_module("torch.distributed.checkpoint")  # not a cost of each call
-    figures = work()
-    dist.barrier()
-    return figures
-
-
-def _job(size: int, work: Callable[[], Figures]) -> Figures:
-    """Runs ``work`` on fresh ranks, and returns the worst of each figure."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "zero1_optim"])
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as pool:
-        ranks = list(pool.map(partial(_rank_main, work, size, f"{folder}/store"), range(size)))
-    return {key: max(figures[key] for figures in ranks) for key in ranks[0]}
-
-
-def _print_table(title: str, heading: str, rows: dict[int, Figures]) -> None:
-    columns = [heading, *next(iter(rows.values()))]
-    lines = [columns, ["---:"] * len(columns)]
-    for label, figures in rows.items():
-        cells = (f"{v:.0f}" if key.endswith("MB") else f"{v:.2f}" for key, v in figures.items())
-        lines.append([str(label), *cells])
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    print(f"{title}\n")
-    for line in lines:
-        print(f"| {' | '.join(map(str.rjust, line, widths))} |")
-    print(flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", choices=SHAPES, default="273m", help="for the scaling table")
@@ -125,28 +89,27 @@ def main() -> None:
     options = parser.parse_args()
     if not can_measure("cpu"):
         sys.exit("peak memory is read through glibc and /proc; run this on Linux")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
     shape, rows = SHAPES[options.model], {}
     for size in options.ranks:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            rows[size] = _job(size, partial(_save, shape, Path(folder)))
-            rows[size] |= _job(size, partial(_load, shape, Path(folder)))
+            rows[size] = run_job(size, partial(_save, shape, Path(folder)))
+            rows[size] |= run_job(size, partial(_load, shape, Path(folder)))
     model_mb = parameter_bytes(build_model(shape, "meta")) / 1e6
-    _print_table(f"{options.model} ({model_mb:.0f} MB), fused AdamW", "ranks", rows)
+    print_table(f"{options.model} ({model_mb:.0f} MB), fused AdamW", "ranks", rows)
     print(f"{_LEGEND}\n")
 
     shape, rows = SHAPES[options.resume_model], {}
     for size in (_RESUME_RANKS, 1, 0):
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             if size:
-                _job(size, partial(_save, shape, Path(folder)))
-            rows[size] = _job(_RESUME_RANKS, partial(_resume, shape, Path(folder)))
+                run_job(size, partial(_save, shape, Path(folder)))
+            rows[size] = run_job(_RESUME_RANKS, partial(_resume, shape, Path(folder)))
     title = (
         f"{options.resume_model} resumed on {_RESUME_RANKS} ranks: growth of the worst rank's peak "
         "memory in model sizes, from before the model is built (saved by 0: a fresh start)"
     )
-    _print_table(title, "saved by", rows)
+    print_table(title, "saved by", rows)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ from tests.harness import ranks
 def test_race_measures_every_contender(tmp_path):
     # DeepSpeed is left out for the time that it takes to import.
     names = [name for name in CASES["tiny"].contenders if name != "deepspeed"]
+    if not hasattr(torch.cpu.Stream, "record_event"):  # without which FSDP2 fails on the CPU
+        names.remove("fsdp2")
     finished = subprocess.run(
         [sys.executable, "-m", "benchmarks.race", "--cases", "tiny", "--device", "cpu"]
         + ["--output", str(tmp_path), "--contenders", *names],

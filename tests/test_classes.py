@@ -49,6 +49,30 @@ class Modelwide(Rule):
         return param.grad / max(sum(p.grad.norm() for p in everything), 1)
 
 
+class Anchored(torch.optim.Optimizer):
+    """Copies the weights in its constructor, keeps a gradient, and asks for entries by ``in``."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.params = self.param_groups[0]["params"]
+        for param in (p for p in self.params if p.dim() == 2):
+            self.state[param]["start"] = param.detach().clone()
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in self.params:
+            if param not in self.state:
+                self.state[param] = {"start": param.clone()}
+            state = self.state[param]
+            param -= (2 * param.grad - state.get("last", 0) + param - state["start"]) / 10
+            state["last"] = param.grad
+
+
+class Signs(Rule):
+    def direction(self, param, everything):
+        return param.grad * sum(p.grad.sign().sum().abs() for p in everything)
+
+
 class Noisy(Rule):
     def direction(self, param, everything):
         return param.grad + torch.randn_like(param) * random.random()
@@ -64,10 +88,12 @@ class Sharpness(Rule):
 def test_other_packages_classes():
     def loop(job):
         train(job)
+        job.opt.defaults["lr"] = 0.2
         job.opt.add_param_group({"params": job.module[4].parameters()})
         train(job)
         return job.opt.param_groups[0]["count"]
 
+    compare(optimizer={"cls": Anchored})
     for cls, partition in ((Layerwise, "auto"), (Rule, "auto"), (Rule, "elements")):
         job = compare(
             loop, optimizer={"cls": cls}, groups=lambda m: m[:3].parameters(), partition=partition
@@ -75,7 +101,7 @@ def test_other_packages_classes():
         assert f"partition: {partition.replace('auto', 'tensors')}," in job.opt.summary()
 
 
-@pytest.mark.parametrize("cls", [torch.optim.LBFGS, Modelwide, Sharpness])
+@pytest.mark.parametrize("cls", [torch.optim.LBFGS, Modelwide, Signs, Sharpness])
 def test_classes_that_need_the_whole_model_are_refused(cls):
     with pytest.raises(ValueError, match=f"{cls.__name__} cannot be sharded.*plain optimizer"):
         ShardedOptimizer(cls, mlp().parameters())

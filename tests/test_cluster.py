@@ -108,6 +108,6 @@ def test_a_cut_link_ends_the_job_with_an_error(nodes, tmp_path, command):
         assert not any("Traceback" in agent.output for agent in agents)
         ip(f"-n {nodes[1]} link set {LINK} down")
         for agent in agents:
-            agent.wait_for("Traceback", TIMEOUT_SECONDS + 5)
+            agent.wait_for("Traceback", TIMEOUT_SECONDS + 3)
         for agent in agents:
             assert agent.wait(30) != 0

@@ -161,10 +161,17 @@ def test_a_rank_that_never_builds_the_optimizer():
     expect(2, body, "Every rank of the process group must build.*GLOO_SOCKET_IFNAME", [0])
 
 
-@ranks(2)
-def test_a_slow_rank_is_waited_for():
+@ranks(3)
+def test_uneven_use_of_the_users_group_raises_no_false_alarm():
+    pair = dist.new_group([0, 2])
     job = start()
-    dist.gather(torch.ones(1), [torch.ones(1), torch.ones(1)] if rank() == 0 else None)
-    time.sleep(6.5 * rank())  # longer than a deadlock takes to be reported
+    ShardedAdamW(mlp().parameters(), timeout=timedelta(seconds=2)).close()
+    dist.monitored_barrier()  # rank 0 sends and receives more than the others
+    if rank() != 1:
+        time.sleep(3.25 * rank())  # longer than a deadlock takes to be reported
+        dist.all_reduce(torch.ones(1), group=pair)
     train(job, 1)
-    assert job.opt.state_dict()["state"][0]["step"] == 3
+    dist.monitored_barrier()
+    if rank() == 0:  # the others have finished
+        time.sleep(2.5)
+        assert job.opt.state_dict()["state"][0]["step"] == 3

@@ -6,9 +6,6 @@ The frameworks are imported inside the jobs, so that a rank pays only for the on
 import copy
 import functools
 import os
-import re
-import textwrap
-from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +26,7 @@ from tests.reference import (
     rank,
     train,
 )
+from tests.test_docs import ROOT, examples
 from zero1_optim import ShardedAdamW, ShardedOptimizer, sharded
 
 # For each grad_sync that is tested, who must then do the averaging.
@@ -283,9 +281,8 @@ def test_model_files_are_those_of_an_unsharded_model(tmp_path):
 
 @launched
 def test_the_recipes_in_the_docs_run():
-    page = (Path(__file__).parents[1] / "docs" / "frameworks.rst").read_text()
-    blocks = re.findall(r"code-block:: python\n\n((?:    .*\n|\n)+)", page)
-    assert len(blocks) == page.count("code-block:: python") > 0
+    blocks = examples(ROOT / "docs" / "frameworks.rst")
+    assert blocks
     namespace = {"__name__": "__main__"}
     for block in blocks:
-        exec(textwrap.dedent(block), namespace)
+        exec(block, namespace)

@@ -13,6 +13,7 @@ from torch import nn
 
 from tests.harness import ranks
 from tests.reference import batch, clip, compare, count_fetches, rank, size, train
+from zero1_optim import _torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:this loop reads")
 SETUPS = pytest.mark.parametrize(
@@ -53,6 +54,19 @@ def halve_in_place(p):
     p.grad *= 3
 
 
+def swapped_and_back(p):
+    kept = p.grad.data
+    p.grad.data = torch.ones_like(p)
+    seen = kept.clone(), p.grad.clone()
+    p.grad.data = kept
+    return seen
+
+
+@torch.inference_mode()
+def under_inference_mode(p):
+    return p.grad.data.norm(), p.grad.detach().view(-1).max()
+
+
 def by_hand(p):
     dist.all_reduce(p.grad.data)
     p.grad.data /= size()
@@ -83,6 +97,8 @@ FETCHING = [
     each(lambda p: torch.sin(p.detach(), out=p.grad).sum()),
     each(lambda p: assign(p, p.grad.sign())),
     each(lambda p: assign_data(p, p.grad.data.tanh())),
+    each(swapped_and_back),
+    each(under_inference_mode),
     each(by_hand),
 ]
 
@@ -268,3 +284,12 @@ def test_a_gradient_missing_on_one_rank_is_an_error():
                 job.opt.step()
 
     compare(loop)
+
+
+@pytest.mark.skipif(_torch.set_access_error is None, reason="needs a build of torch with CUDA")
+@ranks(2)
+def test_reaching_for_the_memory_of_a_sharded_gradient_is_an_error():
+    job, other = compare(), torch.empty(0)
+    other.data = job.module[0].weight.grad
+    with pytest.raises(RuntimeError, match=r"no memory of its own.*clone\(\)"):
+        other.sum()

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.harness import init_group, ranks, run
@@ -129,8 +130,18 @@ def test_state_shows_this_ranks_part_and_takes_edits():
         job.opt.state[weight]["step"].fill_(7)
         del job.opt.state[job.module[0].weight]
         train(job, 2)
+        for value in (value for state in job.opt.state.values() for value in state.values()):
+            value.data = value.data * 2
+        train(job, 2)
+        old, new = job.module[4].weight, nn.Parameter(job.module[4].weight.detach().clone())
+        job.module[4].weight = job.opt.param_groups[0]["params"][4] = new
+        job.opt.state[new] = job.opt.state.pop(old)
+        train(job, 2)
+        saved = copy.deepcopy(job.opt.state_dict())
+        dist.barrier()
         job.opt.state = {} if job.sharded else type(job.opt.state)(dict)
         train(job, 2)
+        return saved
 
     compare(loop, optimizer=ADAMW())
 
@@ -204,3 +215,33 @@ def test_weights_that_differ_between_ranks_do_not_pass_in_silence():
     edit(job)
     with pytest.warns(UserWarning, match=message):
         train(job, 1)
+
+
+def test_the_number_of_threads_does_not_depend_on_the_world_size():
+    def added_threads():
+        before = resources()[0]
+        job = compare()
+        added = resources()[0] - before
+        job.opt.close()
+        return added
+
+    assert len({*run(2, added_threads), *run(4, added_threads)}) == 1
+
+
+@pytest.mark.parametrize("successor", ["sharded", "ddp"])
+@ranks(2)
+def test_an_optimizer_in_a_reference_cycle_goes_on_all_ranks_together(successor):
+    gc.disable()
+    job = Job(True, mlp, False, {})
+    job.opt = job.optimizer(job.module.parameters(), **SGD())
+    train(job, 1)
+    job.opt.cycle, old, job.opt = job.opt, weakref.ref(job.opt), None
+    if rank() == 0:
+        gc.collect()
+    if successor == "ddp":
+        job.model = DistributedDataParallel(job.module)
+        job.opt = torch.optim.SGD(job.module.parameters())
+    else:
+        job.opt = job.optimizer(job.module[4].parameters(), **SGD())
+    train(job, 2)
+    assert old() is None

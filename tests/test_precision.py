@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.precision import loss_curve
 from tests.harness import ranks
 from tests.reference import (
     ADAMW,
@@ -141,3 +142,16 @@ def test_sums_neither_overflow_nor_lose_what_a_wide_dtype_keeps(native):
         )
     wide = {"reduce_dtype": torch.float32, "master_dtype": torch.float32}
     assert step(torch.bfloat16, 1024 if rank() else 1, **wide).eq(768.25).all()
+
+
+@ranks(2)
+def test_bfloat16_with_masters_follows_the_float32_loss_curve():
+    exact, mastered, rounded = (
+        torch.tensor(loss_curve(dtype, master_dtype, steps=20))
+        for dtype, master_dtype in [
+            (torch.float32, None),
+            (torch.bfloat16, torch.float32),
+            (torch.bfloat16, None),
+        ]
+    )
+    assert (mastered - exact)[10:].abs().mean() < 0.01 < (rounded - exact)[10:].abs().mean() / 3

@@ -43,9 +43,9 @@ def test_groups_and_ddp():
     group = dist.new_group(timeout=timedelta(seconds=77))
     assert _torch.group_timeout(group) == timedelta(seconds=77)
     assert _torch.backend_name(group, torch.device("cpu")) == "gloo"
-    started = _torch.collectives_started(weakref.ref(group))
+    started = _torch.operations_started(weakref.ref(group))["gloo"]
     dist.all_reduce(torch.ones(1), group=group)
-    assert _torch.collectives_started(weakref.ref(group)) == started + 1
+    assert _torch.operations_started(weakref.ref(group)) == {"gloo": started + 1}
 
     model = mlp()
     model[0].requires_grad_(False)

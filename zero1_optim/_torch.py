@@ -37,6 +37,15 @@ def allow_foreach(cls: type) -> None:
     _foreach_utils._foreach_supported_types.append(cls)  # type: ignore[arg-type]
 
 
+# Only builds of torch with CUDA have this.
+set_access_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+
+
+def forbid_memory_access(wrapper: Tensor, message: str) -> None:
+    if set_access_error is not None:
+        set_access_error(Tensor.untyped_storage(wrapper)._cdata, message)
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     return any(cls.__name__ == "DTensor" for cls in type(tensor).__mro__)
 
@@ -48,7 +57,7 @@ def write_count(tensors: Iterable[Tensor]) -> int:
 
 def is_held_by_torch(tensor: Tensor) -> bool:
     """Whether something in C++, such as a parameter or a view, refers to the tensor."""
-    return tensor._use_count() > 1
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def identity(tensor: Tensor) -> int:
@@ -143,30 +152,40 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
     return "nccl" if name.startswith("nccl") else name  # torch has several implementations
 
 
-def collectives_started(reference: "weakref.ref[dist.ProcessGroup]") -> int | None:
-    """How many operations this rank has started on a group, if the backend counts them."""
-    group = reference()
-    if group is None:
-        return None
-    try:
-        backends = {id(b): b for b in map(group._get_backend, group._device_types)}
-        return sum(b._get_sequence_number_for_group() for b in backends.values())  # type: ignore
-    except RuntimeError:
-        return None
+def operations_started(reference: "weakref.ref[dist.ProcessGroup]") -> dict[str, int]:
+    """What this rank has started on each backend of a group. gloo counts sends and receives too."""
+    group, counts = reference(), {}
+    for device in group._device_types if group is not None else ():
+        with contextlib.suppress(RuntimeError):  # a backend that does not count
+            backend: Any = group._get_backend(device)  # type: ignore[union-attr]
+            counts[backend.name().lower()] = backend._get_sequence_number_for_group()
+    return counts
 
 
-def private_nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)
+def private_nccl(
+    store: dist.Store,
+    rank: int,
+    global_ranks: list[int],
+    device: torch.device,
+    timeout: timedelta,
+    name: str,
+) -> Any:
+    cls: Any = dist.ProcessGroupNCCL
+    options = cls.Options()
+    options._timeout, options.global_ranks_in_group, options.group_name = (
+        timeout,
+        global_ranks,
+        name,
+    )
+    bound = {"device_id": device} if "device_id" in cls.__init__.__doc__ else {}
+    with torch.cuda.device(device):
+        backend = cls(store, rank, len(global_ranks), options, **bound)
+        backend.eager_connect_single_device(device)  # else the first collective blocks in a hook
+    return backend
 
 
-def end_nccl(backend: Any, orderly: bool) -> None:
-    """A shutdown waits for pending collectives, which after a failure may never end."""
-    if orderly:
-        (getattr(backend, "shutdown", None) or backend._shutdown)()
-    else:
-        backend.abort()
+def shut_down_nccl(backend: Any) -> None:
+    (getattr(backend, "shutdown", None) or backend._shutdown)()
 
 
 def single_tensor_collectives(backend: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:

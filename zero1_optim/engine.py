@@ -5,7 +5,7 @@ So `prepare` runs before every joint operation, and connects or lays out again a
 """
 
 import weakref
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from .comm.gate import Meeting, Point
 from .comm.team import Team, enlist
 from .comm.transport import Transports
 from .gradients import ddp
-from .gradients.averager import Averager
+from .gradients.averager import Averager, collect_garbage_optimizers
 from .gradients.backward import Backward
 from .gradients.round import Reducer
 from .gradients.store import GradientStore
@@ -61,6 +61,7 @@ class Engine:
     # Connecting.
 
     def start(self, connect: bool) -> None:
+        collect_garbage_optimizers()
         self.averager.claim()
         try:
             if connect and dist.is_initialized():
@@ -104,18 +105,16 @@ class Engine:
         self.holding.serve(team, self.number)
         team.side.services[f"step/{self.number}"] = self._stepper.lead
         team.gate.meet(Point.BUILD, self.number)
-        self._lay_out()
-        if share_weights:
-            self._share_weights(range(len(self.params)))
+        self._lay_out(share_from=0 if share_weights else None)
 
-    def _share_weights(self, params: Container[int]) -> None:
-        """Copies the first rank's weights to all, as DDP does when it is built."""
-        assert self.team is not None and self._transports is not None
-        weights = Weights(self.layout, 2 * self.layout.bucket_bytes)
-        with self.team.watch.together(Point.BUILD.value), torch.no_grad():
-            for bucket in self.layout.plan.buckets:
-                device = self.layout.device(bucket)
-                if device.type != "meta" and any(span.param in params for span in bucket.spans):
+    def _share_weights(self, layout: Layout, first: int) -> None:
+        """Copies rank 0's weights to all, from one parameter on, as DDP does when it is built."""
+        assert self._transports is not None
+        weights = Weights(layout, 2 * layout.bucket_bytes)
+        with torch.no_grad():
+            for bucket in layout.plan.buckets:
+                device = layout.device(bucket)
+                if device.type != "meta" and any(span.param >= first for span in bucket.spans):
                     weights.share(bucket._replace(owner=0), self._transports.broadcaster(device))
             weights.finish_all()
 
@@ -157,24 +156,21 @@ class Engine:
 
     def add_group(self) -> None:
         """Takes in the group that has just been appended."""
-        known = len(self.params)
-        self._lay_out()
-        if self.team is not None:
-            self._share_weights(range(known, len(self.params)))
+        self._lay_out(share_from=len(self.params))
 
     def _stale(self) -> bool:
         return self.averager.reducer is None or self.params.changed()
 
-    def _lay_out(self) -> None:
+    def _lay_out(self, share_from: int | None = None) -> None:
         params = Parameters(self.groups)
         if self.team is None:
             self.holding.move_to(Layout.whole(params))
         else:
-            self._lay_out_over(self.team, params)
+            self._lay_out_over(self.team, params, share_from)
         if not self._alone_for_good:
             self.averager.claim()
 
-    def _lay_out_over(self, team: Team, params: Parameters) -> None:
+    def _lay_out_over(self, team: Team, params: Parameters, share_from: int | None) -> None:
         assert self._transports is not None and self._stepper is not None
         params.check_separate()
         modules = agreement.live_modules()
@@ -186,11 +182,13 @@ class Engine:
         with team.watch.together("the planning of the shards"):
             if old is not None:
                 make_gradients_plain(old.store)
-            self.holding.move_to(layout)
             for device in dict.fromkeys(params.devices):
                 if device.type != "meta":
                     all_reduce = self.options.grad_sync == "all_reduce"
                     self._transports.connect(self._group(), device, all_reduce)
+            if share_from is not None:
+                self._share_weights(layout, share_from)
+            self.holding.move_to(layout)
         store = GradientStore(layout, self.options, self._transports, f"gradient/{self.number}")
         self.averager.reducer = Reducer(store, self.options, self._transports)
         if old is not None:
@@ -274,8 +272,9 @@ class Engine:
         try:
             if orderly:
                 self.meet(Point.CLOSE)
-                assert self.averager.reducer is not None
+                assert self.averager.reducer is not None and self._transports is not None
                 make_gradients_plain(self.averager.reducer.store)
+                self._transports.destroy_communicators()
         finally:
             self.retire()
         if team is not None and (orderly or team.watch.failure is not None):

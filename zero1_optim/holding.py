@@ -69,7 +69,8 @@ class Holding:
         if plan.world_size == 1:
             return self.format().pack(self.state)
         parts = reshard(plan, self._read, whole_plan(plan.numels).parts(0), params.shapes)
-        state = {params.tensors[n]: with_strides_of(params.tensors[n], s) for n, s in parts}
+        keys = self._keys()
+        state = {keys[n]: with_strides_of(keys[n], part) for n, part in parts}
         return self.format().pack(state | self._extras())
 
     def stage(self, state_dict: Mapping[str, Any]) -> Loaded:
@@ -97,8 +98,16 @@ class Holding:
 
     def _migrate(self, layout: Layout) -> Loaded:
         old, new = self.layout.params, layout.params
-        kept = {old.numbers[key]: now for key, now in new.numbers.items() if key in old.numbers}
+        kept = {
+            was: new.numbers[id(p)] for was, p in enumerate(self._keys()) if id(p) in new.numbers
+        }
         kept = {was: now for was, now in kept.items() if old.shapes[was] == new.shapes[now]}
+        for now in set(range(len(new))) - set(kept.values()):
+            if self.state.get(new.tensors[now]):
+                raise ValueError(
+                    f"{new.label(now)} is new or has a new shape, so its entry in optimizer.state "
+                    "cannot be this rank's part of it; delete the entry, or use load_state_dict()"
+                )
         same_dtype = {now for was, now in kept.items() if old.dtypes[was] == new.dtypes[now]}
         targets = {was: layout.parts[now] for was, now in kept.items() if now in layout.parts}
         parts = reshard(self.layout.plan, self._read, targets, old.shapes)
@@ -128,8 +137,17 @@ class Holding:
     def _extras(self) -> State:
         return {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
 
+    def _keys(self) -> list[Tensor]:
+        """The parameters as laid out, or those that the user has put in their places since."""
+        old = self.layout.params
+        now = {id(p): p for group in self.groups for p in group["params"]}
+        if len(now) != len(old):
+            return old.tensors
+        pairs = zip(old.tensors, now.values())
+        return [was if id(was) in now or id(new) in old.numbers else new for was, new in pairs]
+
     def _read_own(self, params: Iterable[int]) -> dict[int, State]:
-        tensors = self.layout.params.tensors
+        tensors = self._keys()
         return {param: dict(self.state.get(tensors[param], {})) for param in params}
 
     def _read(self, rank: int, params: list[int]) -> Mapping[int, State]:

@@ -7,6 +7,7 @@ passes and steps an iteration has. So a thread follows whatever they do at the g
 import weakref
 from concurrent.futures import Future
 
+import torch
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from . import _torch
@@ -40,7 +41,7 @@ class FollowHook(JoinHook):
                 member.begin_following()
             team.watch.following = True
             worker = Worker("join")
-            _joining[team] = worker, worker.submit(_follow, team)
+            _joining[team] = worker, worker.submit(_follow, team, self._engine.params.devices[0])
         elif follower[1].done():
             follower[1].result()
 
@@ -71,8 +72,9 @@ class FollowHook(JoinHook):
             Join.notify_join_context(joinable)
 
 
-def _follow(team: Team) -> None:
+def _follow(team: Team, device: torch.device) -> None:
     with team.watch.together("Join"):
+        torch.get_device_module(device).set_device(device)
         while (meeting := team.gate.meet(None)).point is not Point.JOIN_END:
             if meeting.point is Point.BACKWARD_END:
                 finish_rounds(team, meeting)

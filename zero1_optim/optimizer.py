@@ -150,6 +150,10 @@ class ShardedOptimizer(Optimizer, Joinable):
                 self.defaults = defaults
             Parameters(engine.groups)
             resolve_options(engine.base, engine.groups, count)
+            # The user may have edited the defaults.
+            param_group.update(
+                {k: v for k, v in defaults.items() if k not in engine.base.given[-1]}
+            )
             engine.base.choose_partition(engine.partition, engine.groups)
 
         engine.meet(Point.ADD_GROUP)

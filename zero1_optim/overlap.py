@@ -1,7 +1,8 @@
-"""Lets ``step()`` return while parameters are still arriving, without anyone seeing an old one.
+"""Lets ``step()`` return while parameters are still arriving.
 
 A parameter that is under way has its class swapped for one that waits at its first use, by
 whatever route the tensor was reached. Module hooks cover kernels that go around torch's functions.
+Other tensors over the same memory, made before the step, are not guarded.
 """
 
 from collections.abc import Callable, Iterable

@@ -44,7 +44,7 @@ def probe(
     growth = torch.linspace(2, 40, 1 + _STEPS, device=device).view(-1, 1, 1)
 
     neighbours = data.clone()
-    neighbours[0::2] *= -growth
+    neighbours[0::2] = noise[0::2].flip(1, 2, 3).to(device) * growth  # other signs too
     half = data.clone()
     half[1, :, 4:] *= -growth
 

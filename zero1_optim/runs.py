@@ -30,11 +30,12 @@ class Run:
         self._elements: dict[Any, Tensor] = {}
         self._scalars: dict[Any, Tensor] = {}  # one value for each parameter
         self._views: list[State] = [{} for _ in params]
+        self._addresses: list[int] = []  # these change if the user assigns to a view's .data
 
     def adopt(self, state: State) -> bool:
         """Joins the parameters' state. Returns False if it is too unlike to be updated as one."""
         entries = [state.get(param, {}) for param in self._params]
-        if not all(map(_same_objects, entries, self._views)):
+        if not all(map(_same_objects, entries, self._views)) or self._addresses != self._locate():
             self.forget()
             if not self._join(entries):
                 return False
@@ -98,7 +99,14 @@ class Run:
             for views, block, shape in zip(self._views, blocks, self._shapes):
                 views[key] = block.view(shape)
         for param, views in zip(self._params, self._views):
-            state[param].update(views)
+            entry = state[param]
+            for key in views.keys() & entry.keys():  # someone may hold the tensor
+                entry[key].data, views[key] = views[key], entry[key]
+            entry.update(views)
+        self._addresses = self._locate()
+
+    def _locate(self) -> list[int]:
+        return [view.data_ptr() for views in self._views for view in views.values()]
 
 
 def _same_objects(entry: State, views: State) -> bool:

@@ -64,7 +64,11 @@ class Shard:
             if self._in_waves
         }
 
+        for slot in () if self._in_waves else self._slots:  # a constructor may copy the weights
+            slot.tensor.data = _own_range(slot, Weights(layout, 0)).to(slot.tensor.dtype)
         self.inner = base.build(self._grouped(self._slots))
+        for slot in self._slots:
+            slot.tensor.data = slot.placeholder
         self._groups = list(self.inner.param_groups)
         self._step = _torch.bare_step(self.inner)
         self._turn = 0
@@ -178,7 +182,8 @@ class Shard:
         for slot in idle:
             self._lend(slot)
         targets = [self._bind(slot, weights) for slot in slots]
-        for slot, grad in zip(slots, _gradients(slots, source)):
+        # An unknown class may keep a gradient, and the next backward pass overwrites the shard.
+        for slot, grad in zip(slots, _gradients(slots, source, copies=not self._in_waves)):
             slot.tensor.grad = grad
         self._step(self.inner)
         for slot, given, target in zip(slots, lent, targets):
@@ -192,9 +197,7 @@ class Shard:
     def _bind(self, slot: _Slot, weights: Weights) -> Tensor:
         """Points the inner parameter at the weights or their master. Returns the weights."""
         piece = slot.piece
-        target = weights.data(piece.param)
-        if not slot.whole:
-            target = target.view(-1)[piece.start : piece.stop]
+        target = _own_range(slot, weights)
         if not slot.mastered:
             slot.tensor.data = target
             return target
@@ -222,7 +225,8 @@ class Shard:
     def _lend(self, slot: _Slot) -> State:
         state = self._state[self._outer(slot)]
         if slot.whole and not slot.mastered:
-            self.inner.state[slot.tensor] = state
+            if state:  # a class may ask whether the parameter has an entry
+                self.inner.state[slot.tensor] = state
             return state
         # Every slice starts from the state as it was before this step.
         before = self._before.setdefault(slot.piece.param, dict(state))
@@ -230,7 +234,8 @@ class Shard:
         if not slot.whole:
             shape = self._layout.part_shape(slot.piece.param)
             lent = {key: _slice(slot.piece, shape, value) for key, value in lent.items()}
-        self.inner.state[slot.tensor] = dict(lent)
+        if lent:
+            self.inner.state[slot.tensor] = dict(lent)
         return lent
 
     def _collect(self, slot: _Slot, lent: State) -> None:
@@ -294,14 +299,19 @@ class Shard:
                 yield slot(cut, False), [piece.bucket]
 
 
-def _gradients(slots: list[_Slot], source: Source) -> list[Tensor]:
+def _own_range(slot: _Slot, weights: Weights) -> Tensor:
+    data = weights.data(slot.piece.param)
+    return data if slot.whole else data.view(-1)[slot.piece.start : slot.piece.stop]
+
+
+def _gradients(slots: list[_Slot], source: Source, copies: bool) -> list[Tensor]:
     """Each slot's gradient, in its shape and dtype, with any pending factor applied to a copy."""
     grads = []
     scaled: dict[int, tuple[Any, list[int]]] = {}
     for position, slot in enumerate(slots):
         grad, factor = source.piece(slot.piece, slot.whole)
         grads.append(grad if grad.dtype is slot.tensor.dtype else grad.to(slot.tensor.dtype))
-        if isinstance(factor, Tensor) or factor != 1:
+        if isinstance(factor, Tensor) or factor != 1 or (copies and not grad.is_sparse):
             scaled.setdefault(id(factor), (factor, []))[1].append(position)
     for factor, positions in scaled.values():
         chosen = [grads[position] for position in positions]

@@ -152,6 +152,9 @@ class Stepper:
         try:
             self._check(meeting, gradients.stepping)
             if meeting.followers:
+                for device in set(params.devices) if not layout.on_cpu else ():
+                    # `lead` reads the gradients on another thread, and so on another stream.
+                    torch.get_device_module(device).synchronize(device)
                 self._find_leader(following=False)
                 team.gate.union(b"\0", Point.STEP.value)  # until the followers have their copies
         finally:

@@ -55,6 +55,7 @@ class HostCopier:
         if tensor.device not in self._marks:
             return tensor.cpu().contiguous()
         module = torch.get_device_module(tensor.device)
+        module.set_device(tensor.device)  # else leaving the stream would touch device 0
         stream = module.Stream(tensor.device)
         stream.wait_event(self._marks[tensor.device])
         with module.stream(stream):

@@ -84,7 +84,7 @@ def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tupl
     if team is None or team.number != int(store.get(key)):
         team = _teams[group] = Team(group, store, number, member, timeout)
     team.members[number] = member
-    team.watch.timeout_seconds = timeout.total_seconds()
+    team.watch.timeouts[number] = timeout.total_seconds()
     return team, number
 
 
@@ -148,13 +148,14 @@ class Team:
             if self._drops[number] == self.link.size:
                 del self._drops[number]
                 last = len(self.members) == 1
-                self._on_release(0, number, last=False)
                 self.side.notify(self.link.peers, "release", number=number, last=last)
+                self._on_release(0, number, last=False)
 
     def _on_release(self, sender: int, number: int, last: bool) -> None:
         if number in self.members:
             self.members[number].release()
             self.members.pop(number, None)
+            self.watch.timeouts.pop(number, None)
         if last:
             self.side.notify([0], "end")  # a responder wakes for a peer's notice only
             self._end()
@@ -170,7 +171,7 @@ class Team:
             self.watch.failure = self.watch.failure or "this rank is exiting after an error"
         if self.watch.failure is None:
             try:
-                if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.watch.is_ahead):
+                if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.watch.waits_for_us):
                     self.side.notify(self.link.peers[:1], "stop")
                     self.side.join(1)
                 else:

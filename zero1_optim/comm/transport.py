@@ -17,6 +17,7 @@ from torch import Tensor
 from .. import _torch
 from ..plan import Bucket
 from .link import FIRST_MEMBER_TAG, Posted, Worker, host_bytes, private_gloo
+from .nccl import Communicator
 from .team import Team
 
 PAIRWISE_DEVICES: tuple[str, ...] = ("cpu",)
@@ -215,7 +216,7 @@ class Transports:
         self._tag = FIRST_MEMBER_TAG + 3 * member
         self._pairwise = Pairwise(team, self._worker, self._tag + 1)
         self._native: dict[str, Native] = {}
-        self._communicators: list[Any] = []
+        self._communicators: list[Communicator] = []
 
     def connect(self, group: dist.ProcessGroup, device: torch.device, all_reduce: bool) -> None:
         """Makes what a device's tensors need. All ranks call this together."""
@@ -231,11 +232,14 @@ class Transports:
                 f"the process group has no backend for parameters on {device.type}; create it "
                 "with one, or move the model"
             )
-        store = dist.PrefixStore(f"{self._member}/{device.type}", self.team.store)
-        make = {"gloo": private_gloo, "nccl": _torch.private_nccl}.get(name)
-        backend = make(store, group.rank(), group.size(), self._timeout) if make else group
-        if name == "nccl":
-            self._communicators.append(backend)
+        key = f"{self._member}/{device.type}"
+        backend: Any = group
+        if name == "gloo":
+            store = dist.PrefixStore(key, self.team.store)
+            backend = private_gloo(store, group.rank(), group.size(), self._timeout)
+        elif name == "nccl":
+            self._communicators.append(Communicator.acquire(self.team, key, device, self._timeout))
+            backend = self._communicators[-1].backend
         waiter = self._worker if name == "gloo" else None
         self._native[device.type] = Native(self.team, backend, name, waiter)
 
@@ -258,8 +262,13 @@ class Transports:
     def idle(self) -> "Future[None]":
         return self._worker.submit(_nothing)
 
+    def destroy_communicators(self) -> None:
+        """All ranks call this together."""
+        while self._communicators:
+            self._communicators.pop().destroy()
+
     def close(self) -> None:
         self._worker.stop()
         while self._communicators:
-            _torch.end_nccl(self._communicators.pop(), orderly=self.team.watch.failure is None)
+            self._communicators.pop().park()
         self._native.clear()

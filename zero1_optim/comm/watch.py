@@ -23,6 +23,7 @@ Status = dict[str, Any]
 _POLL_SECONDS = 0.1
 _PING_SECONDS = 1.0
 _STUCK_PINGS = 4
+_LAST_SECONDS = 10.0  # for a wait that has outlived the last member
 # A rank that fails by itself should be the first that the launcher sees go, and reports.
 BYSTANDER_SECONDS = 1.0
 _TORCH_WAITS = ("distributed_c10d.py", "parallel/distributed.py", "distributed/utils.py")
@@ -44,7 +45,7 @@ class Watch:
 
     def __init__(self, link: Link, side: SideChannel, group: dist.ProcessGroup) -> None:
         self.failure: str | None = None
-        self.timeout_seconds = 0.0
+        self.timeouts: dict[int, float] = {}  # of each member, in seconds
         self.following = False  # under Join, this rank has run out of inputs
         self.ranks = dist.get_process_group_ranks(group)  # messages use the global ranks
         self._link, self._side = link, side
@@ -55,6 +56,11 @@ class Watch:
         self._statuses: dict[int, Status] = {}
         self._asked: set[int] = set()
         side.handlers.update(ping=self._on_ping, status=self._on_status, failure=self._on_failure)
+
+    @property
+    def timeout_seconds(self) -> float:
+        """Waits are shared by the members, so the most patient one decides."""
+        return max(self.timeouts.copy().values(), default=_LAST_SECONDS)
 
     def name(self, peers: Iterable[int]) -> str:
         return name_ranks(self.ranks[peer] for peer in peers)
@@ -108,12 +114,19 @@ class Watch:
         except Refusal as error:
             raise RuntimeError(f"{self.name([peer])} cannot give {awaited}: {error}") from None
 
-    def is_ahead(self, status: Status) -> bool:
+    def waits_for_us(self, status: Status) -> bool:
         """Whether a peer has started a collective of the user's that this rank has not."""
         if status["passed"] != self._passed or status["following"] or self.following:
             return False
-        pairs = zip(status["started"], self._started_since_gate())
-        return any(None not in pair and pair[0] > pair[1] for pair in pairs)
+        return any(
+            # gloo's count also grows with sends and receives, so alone it proves nothing.
+            count > mine.get(backend, count)
+            and (inside or (backend != "gloo" and not status["call"]))
+            for theirs, mine, inside in zip(
+                status["started"], self._started_since_gate(), status["inside"]
+            )
+            for backend, count in theirs.items()
+        )
 
     def _wait(
         self, future: "Future[T]", awaited: str, give_up: Callable[[Status], bool] | None
@@ -138,7 +151,9 @@ class Watch:
             self._ping(set(self._link.awaited.copy().values()))
             if give_up is not None and any(map(give_up, statuses.values())):
                 return None
-            blocked = {p: s["call"] for p, s in statuses.items() if s["call"] and self.is_ahead(s)}
+            blocked = {
+                p: s["call"] for p, s in statuses.items() if s["call"] and self.waits_for_us(s)
+            }
             stuck = stuck + 1 if blocked else 0
             if stuck >= _STUCK_PINGS:
                 raise self.fail(self._explain_deadlock(awaited, *blocked.popitem()))
@@ -181,20 +196,22 @@ class Watch:
             "Join([model, optimizer])"
         )
 
-    def _started(self) -> list[int | None]:
-        return [_torch.collectives_started(group) for group in self._groups]
+    def _started(self) -> list[dict[str, int]]:
+        return [_torch.operations_started(group) for group in self._groups]
 
-    def _started_since_gate(self) -> list[int | None]:
+    def _started_since_gate(self) -> list[dict[str, int]]:
         pairs = zip(self._started(), self._baseline)
-        return [None if now is None or then is None else now - then for now, then in pairs]
+        return [{name: n - then.get(name, 0) for name, n in now.items()} for now, then in pairs]
 
     def _on_ping(self, sender: int) -> None:
+        call, group = _blocking_call()
         status = {
             "passed": self._passed,
             "waiting": bool(self._waiting),
             "following": self.following,
             "started": self._started_since_gate(),
-            "call": _blocking_call(),
+            "call": call,
+            "inside": [call is not None and group is watched() for watched in self._groups],
         }
         self._side.notify([sender], "status", status=status)
 
@@ -205,14 +222,17 @@ class Watch:
     def _on_failure(self, sender: int, message: str) -> None:
         if self.failure is None:
             self.failure = message
-            if _blocking_call():  # this rank may never get to raise it
+            if not self._waiting:  # this rank may never get to raise it
                 _log.error(message)
 
 
-def _blocking_call() -> str | None:
-    """The collective of the user's, or of DDP's, that the main thread is inside."""
+def _blocking_call() -> tuple[str | None, Any]:
+    """The collective of the user's, or of DDP's, that the main thread is inside, and its group."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     if frame is None or not frame.f_code.co_filename.replace("\\", "/").endswith(_TORCH_WAITS):
-        return None
-    # A point-to-point call may well be waiting for some other rank.
-    return None if frame.f_code.co_name in ("send", "recv") else frame.f_code.co_name
+        return None, None
+    if frame.f_code.co_name in ("send", "recv"):  # which may well wait for some other rank
+        return None, None
+    local = frame.f_locals
+    of_ddp = getattr(local.get("self"), "process_group", None) or local.get("process_group")
+    return frame.f_code.co_name, local.get("group") or of_ddp or dist.group.WORLD

@@ -1,6 +1,7 @@
 """Decides, for each backward pass, who averages which of an optimizer's gradients."""
 
 import functools
+import gc
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -36,6 +37,12 @@ class Owner(Protocol):
 
 
 _averagers: list["Averager"] = []
+
+
+def collect_garbage_optimizers() -> None:
+    """One in a reference cycle would go on averaging until each rank happened to collect it."""
+    if any(averager.reducer is not None for averager in _averagers):
+        gc.collect()
 
 
 def _taking() -> set[int]:
@@ -76,7 +83,7 @@ class Averager:
         with lock:
             if self not in _averagers:
                 _averagers.append(self)
-                ddp.watch(_taking)
+                ddp.watch(_taking, collect_garbage_optimizers)
             for key in self.hooks.params.keys() - params.numbers.keys():
                 self.hooks.remove(key)
             new = [p for p in params.tensors if id(p) not in self.hooks.params]
@@ -99,9 +106,10 @@ class Averager:
             self._owner.retire()
 
     def detach(self) -> None:
+        if self not in _averagers:  # a finalizer must not wait for the lock
+            return
         with lock:
-            if self in _averagers:
-                _averagers.remove(self)
+            _averagers.remove(self)
             for key, param in list(self.hooks.params.items()):
                 heirs = [a for a in _averagers if key in a._owner.params.numbers]
                 if heirs:

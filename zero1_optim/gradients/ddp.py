@@ -74,14 +74,21 @@ class Wrapper:
 
 _wrappers: "weakref.WeakKeyDictionary[nn.Module, Wrapper]" = weakref.WeakKeyDictionary()
 _registration: list[RemovableHandle] = []
+_new: list[Callable[[], None]] = []  # runs before the next forward pass of any wrapper
 _taking: list[Callable[[], set[int]]] = []
 
 
-def watch(taking: Callable[[], set[int]]) -> None:
+def watch(taking: Callable[[], set[int]], on_new: Callable[[], None]) -> None:
     """Starts noticing new wrappers. ``taking`` gives the parameters whose reduction we want."""
+
+    def registered(module: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(module, DistributedDataParallel):
+            _notice(module)
+            _new[:] = [on_new]  # not from here: it may remove this hook, while torch iterates
+
     if not _registration:
         _taking[:] = [taking]
-        _registration.append(nn.modules.module.register_module_module_registration_hook(_notice))
+        _registration.append(nn.modules.module.register_module_module_registration_hook(registered))
 
 
 def adopt(modules: Iterable[nn.Module]) -> None:
@@ -107,7 +114,7 @@ def wrappers(params: Iterable[int]) -> list[Wrapper]:
     ]
 
 
-def _notice(module: nn.Module, *registration: Any) -> None:
+def _notice(module: nn.Module) -> None:
     if isinstance(module, DistributedDataParallel) and module not in _wrappers:
         _wrappers[module] = Wrapper(module)
 
@@ -117,6 +124,8 @@ def _notice(module: nn.Module, *registration: Any) -> None:
 
 @_torch.never_compile
 def _before_forward(ddp: Any, args: Any) -> None:
+    while _new:
+        _new.pop()()
     wrapper = _wrappers.get(ddp)
     if wrapper is None or wrapper.in_forward or not torch.is_grad_enabled():
         return

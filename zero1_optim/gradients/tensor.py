@@ -17,6 +17,11 @@ from .store import Factor, Gradient, GradientStore
 
 aten = torch.ops.aten
 
+_NO_MEMORY = (
+    "a sharded gradient has no memory of its own to give to another tensor's .data or to a C++ "
+    'extension; pass p.grad.clone(), or use grad_sync="all_reduce"'
+)
+
 
 class ShardedGradient(Tensor):
     __slots__ = ("gradient",)
@@ -30,7 +35,10 @@ class ShardedGradient(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         shortcut = _SHORTCUTS.get(func)
-        result = shortcut(func, *args, **kwargs) if shortcut else NotImplemented
+        result = NotImplemented
+        if shortcut is not None:
+            with torch.inference_mode(False), torch.no_grad():  # an alias needs a version counter
+                result = shortcut(func, *args, **kwargs)
         return _run_on_plain(func, args, kwargs) if result is NotImplemented else result
 
     @property  # type: ignore[override]
@@ -43,12 +51,13 @@ class ShardedGradient(Tensor):
         gradient = self.gradient
         if isinstance(tensor, ShardedGradient) and tensor.gradient is gradient:
             return
-        gradient.full = plain(tensor).detach()
-        gradient.unfinished = False
         gradient.store.spares.pop(gradient.param, None)
+        self.gradient = Gradient(gradient.store, gradient.param)  # aliases keep the old one
+        self.gradient.full = plain(tensor).detach()
         param = gradient.store.layout.params.tensors[gradient.param]
-        if param.grad is self:
-            param.grad = gradient.full
+        same = (tensor.dtype, tensor.device, tensor.shape) == (self.dtype, self.device, self.shape)
+        if param.grad is self and not same:
+            param.grad = self.gradient.full
 
 
 def _forward_to_plain(name: str) -> None:
@@ -79,6 +88,7 @@ def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = Non
         device=like.device,
     )
     tensor.gradient = gradient
+    _torch.forbid_memory_access(tensor, _NO_MEMORY)  # else a crash
     return tensor
 
 
@@ -161,6 +171,8 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.Tag.inplace_view in func.tags and isinstance(args[0], ShardedGradient):
+        raise RuntimeError(f"{func} cannot reshape a sharded gradient in place; clone() it first")
     fetch(leaves([args, list(kwargs.values())]))
     originals: dict[int, Tensor] = {}
 
