@@ -118,6 +118,11 @@ def bucket_limit(bucket_bytes: int, world_size: int, on_cpu: bool) -> int:
     return min(bucket_bytes, max(4, world_size) << 20) if on_cpu else bucket_bytes
 
 
+def window_limit(bucket_bytes: int, world_size: int, on_cpu: bool) -> int:
+    """How much may be under way before a rank waits. Less would hold CPU ranks in lockstep."""
+    return min(bucket_bytes, 4 * bucket_limit(bucket_bytes, world_size, on_cpu))
+
+
 def make_plan(specs: Sequence[Spec], world_size: int, partition: str, bucket_bytes: int) -> Plan:
     """Lays parameters out in buckets of at most ``bucket_bytes``, or of the least that aligns.
 
