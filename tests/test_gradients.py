@@ -13,7 +13,6 @@ from torch import nn
 
 from tests.harness import ranks
 from tests.reference import batch, clip, compare, count_fetches, rank, size, train
-from zero1_optim import _torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:this loop reads")
 SETUPS = pytest.mark.parametrize(
@@ -284,12 +283,3 @@ def test_a_gradient_missing_on_one_rank_is_an_error():
                 job.opt.step()
 
     compare(loop)
-
-
-@pytest.mark.skipif(_torch.set_access_error is None, reason="needs a build of torch with CUDA")
-@ranks(2)
-def test_reaching_for_the_memory_of_a_sharded_gradient_is_an_error():
-    job, other = compare(), torch.empty(0)
-    other.data = job.module[0].weight.grad
-    with pytest.raises(RuntimeError, match=r"no memory of its own.*clone\(\)"):
-        other.sum()

@@ -37,15 +37,6 @@ def allow_foreach(cls: type) -> None:
     _foreach_utils._foreach_supported_types.append(cls)  # type: ignore[arg-type]
 
 
-# Only builds of torch with CUDA have this.
-set_access_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
-
-
-def forbid_memory_access(wrapper: Tensor, message: str) -> None:
-    if set_access_error is not None:
-        set_access_error(Tensor.untyped_storage(wrapper)._cdata, message)
-
-
 def is_dtensor(tensor: Tensor) -> bool:
     return any(cls.__name__ == "DTensor" for cls in type(tensor).__mro__)
 

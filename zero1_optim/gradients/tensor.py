@@ -17,11 +17,6 @@ from .store import Factor, Gradient, GradientStore
 
 aten = torch.ops.aten
 
-_NO_MEMORY = (
-    "a sharded gradient has no memory of its own to give to another tensor's .data or to a C++ "
-    'extension; pass p.grad.clone(), or use grad_sync="all_reduce"'
-)
-
 
 class ShardedGradient(Tensor):
     __slots__ = ("gradient",)
@@ -88,7 +83,6 @@ def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = Non
         device=like.device,
     )
     tensor.gradient = gradient
-    _torch.forbid_memory_access(tensor, _NO_MEMORY)  # else a crash
     return tensor
 
 
