@@ -115,7 +115,8 @@ class Engine:
             for bucket in layout.plan.buckets:
                 device = layout.device(bucket)
                 if device.type != "meta" and any(span.param >= first for span in bucket.spans):
-                    weights.share(bucket._replace(owner=0), self._transports.broadcaster(device))
+                    wave = [bucket._replace(owner=0)]
+                    weights.share(wave, self._transports.broadcaster(device))
             weights.finish_all()
 
     # Keeping up with the model.

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -145,6 +145,20 @@ class Layout:
 
     def device(self, bucket: Bucket) -> torch.device:
         return self.params.devices[bucket.spans[0].param]
+
+    def waves(self, buckets: Iterable[Bucket], limit_bytes: int) -> Iterator[list[Bucket]]:
+        """Cuts buckets into stretches that fit the limit, or that are a single bucket."""
+        wave: list[Bucket] = []
+        room = limit_bytes
+        for bucket in buckets:
+            nbytes = max(self.nbytes(bucket), 1)  # with no room, even empty ones go alone
+            if wave and nbytes > room:
+                yield wave
+                wave, room = [], limit_bytes
+            wave.append(bucket)
+            room -= nbytes
+        if wave:
+            yield wave
 
     def part_shape(self, number: int) -> torch.Size:
         return part_shape(self.parts[number], self.params.shapes[number])

@@ -120,7 +120,12 @@ def bucket_limit(bucket_bytes: int, world_size: int, on_cpu: bool) -> int:
     return min(bucket_bytes, max(4, world_size) << 20) if on_cpu else bucket_bytes
 
 
-def wave_limit(bucket_bytes: int, world_size: int, on_cpu: bool) -> int:
+def gradient_wave_limit(bucket_bytes: int, on_cpu: bool) -> int:
+    """The bytes of gradients to send in one go. A CPU pays for each pause in its backward pass."""
+    return min(2 * bucket_bytes, 8 << 20) if on_cpu else 0
+
+
+def update_wave_limit(bucket_bytes: int, world_size: int, on_cpu: bool) -> int:
     """The bytes to update in one call. An accelerator ends a bucket before Python can go on."""
     return bucket_bytes * (min(2 * world_size, 8) if on_cpu else 8)
 

@@ -1,6 +1,7 @@
 """One step: agree on the gradients, update the shard, and share it, a few buckets at a time."""
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from .gradients.round import Reducer
 from .gradients.source import Source
 from .overlap import Overlap
 from .parameters import Layout, hyperparameters
-from .plan import Bucket, wave_limit
+from .plan import Bucket, update_wave_limit
 from .shard import Shard
 from .weights import Weights
 
@@ -38,17 +39,10 @@ def step_alone(layout: Layout, shard: Shard) -> None:
 
 def _waves(layout: Layout, order: Sequence[int], stepping: list[bool]) -> Iterator[list[Bucket]]:
     """The buckets to update, in the order in which forward needs them, a few to each call."""
-    enough_bytes = wave_limit(layout.bucket_bytes, layout.plan.world_size, layout.on_cpu)
-    wave: list[Bucket] = []
-    nbytes = 0
-    for bucket in (layout.plan.buckets[number] for number in reversed(order)):
-        if any(stepping[span.param] for span in bucket.spans):
-            wave.append(bucket)
-            nbytes += layout.nbytes(bucket)
-            if nbytes >= enough_bytes:
-                yield wave
-                wave, nbytes = [], 0
-    yield wave
+    buckets = (layout.plan.buckets[number] for number in reversed(order))
+    needed = [bucket for bucket in buckets if any(stepping[span.param] for span in bucket.spans)]
+    limit = update_wave_limit(layout.bucket_bytes, layout.plan.world_size, layout.on_cpu)
+    return layout.waves(needed, limit)
 
 
 def _mark_written(layout: Layout, stepping: list[bool]) -> None:
@@ -200,8 +194,8 @@ class Stepper:
                 shard.begin(gradients, weights)
                 for wave in _waves(layout, reducer.order, stepping):
                     shard.update(wave, gradients, weights)
-                    for bucket in wave:
-                        weights.share(bucket, reducer.transports.on(layout.device(bucket)))
+                    for device, buckets in itertools.groupby(wave, layout.device):
+                        weights.share(list(buckets), reducer.transports.on(device))
                 shard.note_stepped(stepping)
                 team.side.copier.mark(set(params.devices))
             _mark_written(layout, stepping)

@@ -8,6 +8,7 @@ import bisect
 import functools
 import operator
 from collections import deque
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -54,11 +55,28 @@ class Weights:
             self._packed[bucket.number] = flat, views
         return self._packed[bucket.number][0]
 
-    def share(self, bucket: Bucket, transport: Pairwise | Native) -> None:
-        """Starts sending this rank's shard of a bucket, and receiving the others."""
+    def share(self, wave: Sequence[Bucket], transport: Pairwise | Native) -> None:
+        """Starts sending this rank's shards of some buckets, and receiving the others."""
+        if isinstance(transport, Native):
+            for bucket in wave:
+                self._stage(bucket, transport)
+            return
+        in_place = [(bucket, self._slice(bucket)) for bucket in wave if len(bucket.spans) == 1]
+        if in_place:
+            transfer = transport.all_gather_wave(in_place)
+            self._transfers.update((bucket.number, transfer) for bucket, _ in in_place)
+        for bucket in wave:
+            if len(bucket.spans) > 1:
+                self._stage(bucket, transport)
+
+    def _slice(self, bucket: Bucket) -> Tensor:
+        span = bucket.spans[0]
+        return self.data(span.param).view(-1)[span.start : span.stop]
+
+    def _stage(self, bucket: Bucket, transport: Pairwise | Native) -> None:
+        """Shares a bucket that may take memory of its own, of which only so much is under way."""
         if len(bucket.spans) == 1:
-            span = bucket.spans[0]
-            flat = self.data(span.param).view(-1)[span.start : span.stop]
+            flat = self._slice(bucket)
             transfer = transport.all_gather(bucket, flat)
         else:
             self.packed(bucket)
@@ -66,10 +84,9 @@ class Weights:
             unpack = functools.partial(_unpack, flat, bucket, views)
             transfer = transport.all_gather(bucket, flat, unpack).watch()
         self._transfers[bucket.number] = transfer
-        if len(bucket.spans) > 1 or isinstance(transport, Native):
-            self._staged.append((transfer, flat.nbytes))
-            while len(self._staged) > 2 and sum(n for _, n in self._staged) > self._staging_bytes:
-                self._staged.popleft()[0].finish()
+        self._staged.append((transfer, flat.nbytes))
+        while len(self._staged) > 2 and sum(n for _, n in self._staged) > self._staging_bytes:
+            self._staged.popleft()[0].finish()
 
     def arriving(self) -> list[int]:
         """The parameters under way, which from now on land by themselves."""

@@ -4,11 +4,12 @@ gloo's own reduce-scatter is an all-reduce in disguise: twice the bytes of the p
 """
 
 import concurrent.futures
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,8 +32,17 @@ def _nothing() -> None:
     pass
 
 
+class Summand(NamedTuple):
+    """This rank's gradients for a bucket."""
+
+    bucket: Bucket
+    flat: Tensor
+    land: Land
+    spare: Tensor | None  # memory of the shard's size that may be used for the sum
+
+
 class Transfer:
-    """A bucket under way. What must follow its arrival has run once `finish` returns."""
+    """Buckets under way. What must follow their arrival has run once `finish` returns."""
 
     def __init__(
         self, team: Team, awaited: str, worker: Worker | None, job: Callable[[], Any]
@@ -40,6 +50,7 @@ class Transfer:
         self._team, self._awaited, self._worker = team, awaited, worker
         self._job: Callable[[], Any] | None = job
         self._future: Future[Any] | None = None
+        self._finished = False
 
     def watch(self) -> "Transfer":
         """Has the worker wait for the bucket. The bucket travels without, and at less cost."""
@@ -48,6 +59,8 @@ class Transfer:
         return self
 
     def arrived(self, seconds: float) -> bool:
+        if self._finished:
+            return True
         future = self.watch()._future
         assert future is not None
         return future.done() or (
@@ -56,8 +69,9 @@ class Transfer:
 
     def finish(self) -> None:
         future = self.watch()._future
-        if future is not None:
+        if future is not None and not self._finished:
             self._team.watch.wait(future, self._awaited)
+            self._finished = True
 
 
 class _Collective(Transfer):
@@ -91,44 +105,56 @@ class Pairwise:
 
     def __init__(self, team: Team, worker: Worker, tag: int) -> None:
         self._team, self._link, self._worker, self._tag = team, team.link, worker, tag
+        self._newest: Transfer | None = None
 
-    def reduce_scatter(
-        self, bucket: Bucket, flat: Tensor, land: Land, spare: Tensor | None
-    ) -> Transfer:
-        """``spare`` is memory of the shard's size that may be used for the sum."""
-        peers, awaited = self._link.peers, "the exchange of gradients"
-        sends = _shards(bucket, flat, peers)
-        if bucket.owner not in (None, self._link.rank):
-            return self._when(self._link.post(self._tag, sends), awaited, _nothing).watch()
-        mine = flat[slice(*bucket.bounds(self._link.rank))]
-        theirs = [torch.empty_like(mine) if spare is None else spare]
-        theirs += [torch.empty_like(mine) for _ in peers[1:]]
-        posted = self._link.post(self._tag, sends, zip(peers, theirs))
+    def watch(self) -> None:
+        """Hands the newest gradients to the worker, if nobody has waited for them yet.
 
-        def add() -> None:
-            wide = torch.promote_types(mine.dtype, torch.float32)  # half precision would overflow
-            total = theirs[0].to(wide).add_(mine)
-            for other in theirs[1:]:
-                total.add_(other)
-            land(total, 1.0)
+        Sooner, it would compete with the backward pass for the interpreter and the cache.
+        """
+        if self._newest is not None:
+            self._newest.watch()
 
-        return self._when(posted, awaited, add).watch()
+    def reduce_scatter(self, wave: Sequence[Summand]) -> list[Transfer]:
+        """A transfer for each bucket. Here they are all the same one, which costs less."""
+        self.watch()
+        peers = self._link.peers
+        sends: list[tuple[int, Tensor]] = []
+        receives: list[tuple[int, Tensor]] = []
+        sums: list[Callable[[], None]] = []
+        for bucket, flat, land, spare in wave:
+            sends += _shards(bucket, flat, peers)
+            for _, mine in _shards(bucket, flat, [self._link.rank]):
+                theirs = [torch.empty_like(mine) if spare is None else spare]
+                theirs += [torch.empty_like(mine) for _ in peers[1:]]
+                receives += zip(peers, theirs)
+                sums.append(functools.partial(_add, mine, theirs, land))
+        posted = self._link.post(self._tag, sends, receives)
+        self._newest = self._when(posted, "the exchange of gradients", sums)
+        return [self._newest] * len(wave)
 
     def all_gather(
         self, bucket: Bucket, flat: Tensor, then: Callable[[], None] = _nothing
     ) -> Transfer:
-        peers = self._link.peers
-        sends = [(p, mine) for _, mine in _shards(bucket, flat, [self._link.rank]) for p in peers]
-        posted = self._link.post(self._tag + 1, sends, _shards(bucket, flat, peers))
-        return self._when(posted, "the exchange of parameters", then)
+        return self.all_gather_wave([(bucket, flat)], then)
+
+    def all_gather_wave(
+        self, wave: Sequence[tuple[Bucket, Tensor]], then: Callable[[], None] = _nothing
+    ) -> Transfer:
+        peers, me = self._link.peers, [self._link.rank]
+        sends = [(p, mine) for pair in wave for _, mine in _shards(*pair, me) for p in peers]
+        receives = [shard for pair in wave for shard in _shards(*pair, peers)]
+        posted = self._link.post(self._tag + 1, sends, receives)
+        return self._when(posted, "the exchange of parameters", [then])
 
     def total(self, tensor: Tensor) -> Tensor:
         return self._team.gate.total(tensor, "the exchange of gradient norms")
 
-    def _when(self, posted: Posted, awaited: str, then: Callable[[], None]) -> Transfer:
+    def _when(self, posted: Posted, awaited: str, then: list[Callable[[], None]]) -> Transfer:
         def job() -> None:
             self._link.finish(posted)
-            then()
+            while then:
+                then.pop()()  # which frees its buffers
 
         return Transfer(self._team, awaited, self._worker, job)
 
@@ -142,9 +168,10 @@ class Native:
         self._reduce_scatter, self._all_gather = _torch.single_tensor_collectives(backend)
         self._rank, self._size = team.link.rank, team.link.size
 
-    def reduce_scatter(
-        self, bucket: Bucket, flat: Tensor, land: Land, spare: Tensor | None
-    ) -> Transfer:
+    def reduce_scatter(self, wave: Sequence[Summand]) -> list[Transfer]:
+        return [self._reduce(bucket, flat, land) for bucket, flat, land, _ in wave]
+
+    def _reduce(self, bucket: Bucket, flat: Tensor, land: Land) -> Transfer:
         flat, factor = self._headroom(flat)
         if bucket.owner is None:
             total = flat.new_empty(bucket.shard_numel)
@@ -204,6 +231,14 @@ def _shards(bucket: Bucket, flat: Tensor, ranks: list[int]) -> list[tuple[int, T
     if bucket.owner is not None:
         return [(bucket.owner, flat)] if bucket.owner in ranks else []
     return [(rank, flat[slice(*bucket.bounds(rank))]) for rank in ranks]
+
+
+def _add(mine: Tensor, theirs: list[Tensor], land: Land) -> None:
+    wide = torch.promote_types(mine.dtype, torch.float32)  # half precision would overflow
+    total = theirs[0].to(wide).add_(mine)
+    for other in theirs[1:]:
+        total.add_(other)
+    land(total, 1.0)
 
 
 def _real(flat: Tensor) -> Tensor:
@@ -267,6 +302,7 @@ class Transports:
         return self._worker.submit(self.team.link.combine, self._tag, tensor, torch.add)
 
     def idle(self) -> "Future[None]":
+        self._pairwise.watch()
         return self._worker.submit(_nothing)
 
     def destroy_communicators(self) -> None:
@@ -275,6 +311,7 @@ class Transports:
             self._communicators.pop().destroy()
 
     def close(self) -> None:
+        self._pairwise.watch()
         self._worker.stop()
         while self._communicators:
             self._communicators.pop().park()

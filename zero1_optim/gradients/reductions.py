@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.transport import Transfer
+from ..comm.transport import Summand, Transfer
 from ..plan import Bucket
 from .round import Round
 from .store import Gradient
@@ -68,7 +68,11 @@ class ReduceScatter(Round):
             return grad
         return None if grad.gradient.unfinished else plain(grad)
 
-    def send(self, bucket: Bucket, again: bool) -> Transfer:
+    def send(self, wave: list[Bucket], again: bool) -> list[Transfer]:
+        transport = self.reducer.transports.on(self.store.layout.device(wave[0]))
+        return transport.reduce_scatter([self._summand(bucket, again) for bucket in wave])
+
+    def _summand(self, bucket: Bucket, again: bool) -> Summand:
         flat, factor = self.pack(bucket, [self._take(span.param) for span in bucket.spans])
         shard = self.store.reserve(bucket)
         # Once every rank has begun and none needs the old shard, the sum can be made in it.
@@ -82,7 +86,7 @@ class ReduceScatter(Round):
             kept = [1.0] * len(kept) if again else kept
             self.store.land(bucket, total, share * scale * factor, kept)
 
-        return self.reducer.transports.on(flat.device).reduce_scatter(bucket, flat, land, spare)
+        return Summand(bucket, flat, land, spare)
 
     def publish(self, present: set[int], unsent: list[Bucket]) -> None:
         _, kept = self.shares()
@@ -146,7 +150,10 @@ class AllReduce(Round):
         grad = self.params.tensors[param].grad if param in self.ours else None
         return None if grad is None else plain(grad)
 
-    def send(self, bucket: Bucket, again: bool) -> Transfer:
+    def send(self, wave: list[Bucket], again: bool) -> list[Transfer]:
+        return list(map(self._all_reduce, wave))
+
+    def _all_reduce(self, bucket: Bucket) -> Transfer:
         sources = [self.gradient(span.param) for span in bucket.spans]
         self.present.update(s.param for s, grad in zip(bucket.spans, sources) if grad is not None)
         flat, factor = self.pack(bucket, sources)

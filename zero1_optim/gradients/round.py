@@ -1,13 +1,14 @@
 """A round: one averaging of gradients over the ranks, usually during one backward pass.
 
 A round gives what DDP gives: the mean over the ranks of ``p.grad``, whatever each holds there.
-Buckets leave in one order on all ranks, each as soon as it is complete and its turn has come.
+Buckets leave in one order on all ranks, a *wave* of them as soon as it is complete and its turn has
+come. Ranks match buckets, not waves, so one that has to send early may cut a wave short.
 """
 
 import itertools
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch import Tensor
 from .. import _torch
 from ..comm.transport import Transfer, Transports
 from ..options import Options
-from ..plan import Bucket, Span
+from ..plan import Bucket, Span, gradient_wave_limit
 from .store import GradientStore
 
 _AWAITED = "the end of a backward pass"
@@ -65,6 +66,7 @@ class Round:
                     self._missing[bucket.number] += 1
         self._expected = [count > 0 for count in self._missing]
         self._completed: list[int] = []
+        self._waves = deque(self._in_waves(reducer.order))  # those that have yet to leave
         self._launched = 0
         self._in_flight: deque[tuple[Transfer, int]] = deque()
         self._in_flight_bytes = 0
@@ -86,7 +88,8 @@ class Round:
         """The plain gradient that waits in ``p.grad``."""
         raise NotImplementedError
 
-    def send(self, bucket: Bucket, again: bool) -> Transfer:
+    def send(self, wave: list[Bucket], again: bool) -> list[Transfer]:
+        """A transfer for each bucket."""
         raise NotImplementedError
 
     def publish(self, present: set[int], unsent: list[Bucket]) -> None:
@@ -116,14 +119,13 @@ class Round:
             self._launch_complete(but=param if self._postponed else None)
 
     def _launch_complete(self, but: int | None) -> None:
-        complete: list[Bucket] = []
-        for number in itertools.islice(self.reducer.order, self._launched, None):
-            bucket = self.plan.buckets[number]
-            if self._missing[number] or not self._expected[number]:
-                break
-            if but is not None and any(span.param == but for span in bucket.spans):
-                break
-            complete.append(bucket)
+        def ready(bucket: Bucket) -> bool:
+            if self._missing[bucket.number] or not self._expected[bucket.number]:
+                return False
+            return but is None or all(span.param != but for span in bucket.spans)
+
+        waves = itertools.takewhile(lambda wave: all(map(ready, wave)), self._waves)
+        complete = list(itertools.chain.from_iterable(waves))
         layout = self.store.layout
         if not (self._launched or layout.on_cpu or self.opened()):
             # A peer may still be reading from this rank, which a waiting collective can stall.
@@ -151,8 +153,8 @@ class Round:
         self._launch_up_to(launched)
         self._land_all()
         repeats = {bucket.number for param in late for bucket, _ in self.plan.spans[param]}
-        for number in sorted(repeats):
-            self._launch(self.plan.buckets[number], again=True)
+        for wave in self._in_waves(sorted(repeats)):
+            self._launch(wave, again=True)
         self._land_all()
         self.publish(present, [self.plan.buckets[n] for n in self.reducer.order[launched:]])
         self.reducer.order = order
@@ -228,19 +230,28 @@ class Round:
             return source
         return source.reshape(-1)[span.start : span.stop]
 
+    def _in_waves(self, numbers: Iterable[int]) -> Iterator[list[Bucket]]:
+        layout = self.store.layout
+        limit = gradient_wave_limit(layout.bucket_bytes, layout.on_cpu)
+        return layout.waves([self.plan.buckets[number] for number in numbers], limit)
+
     def _launch_up_to(self, count: int) -> None:
         while self._launched < count:
-            self._launch(self.plan.buckets[self.reducer.order[self._launched]], again=False)
-            self._launched += 1
+            wave = self._waves[0][: count - self._launched]
+            self._launch(wave, again=False)
+            self._launched += len(wave)
+            del self._waves[0][: len(wave)]
+            if not self._waves[0]:
+                self._waves.popleft()
 
-    def _launch(self, bucket: Bucket, again: bool) -> None:
+    def _launch(self, wave: list[Bucket], again: bool) -> None:
         self._make_room()
         with torch.no_grad(), _torch.phase("reduce_bucket"):
-            transfer = self.send(bucket, again)
-        self._sent.update([span.param for span in bucket.spans])
-        nbytes = self.store.layout.nbytes(bucket)
-        self._in_flight.append((transfer, nbytes))
-        self._in_flight_bytes += nbytes
+            transfers = self.send(wave, again)
+        self._sent.update([span.param for bucket in wave for span in bucket.spans])
+        sizes = list(map(self.store.layout.nbytes, wave))
+        self._in_flight += zip(transfers, sizes)
+        self._in_flight_bytes += sum(sizes)
 
     def _make_room(self) -> None:
         reducer = self.reducer

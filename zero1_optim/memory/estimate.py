@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from ..base import Base, resolve_options
 from ..options import DEFAULT_BUCKET_CAP_MB, Options
 from ..parameters import Groups, Parameters
-from ..plan import DEALT_BYTES, bucket_limit, make_plan, wave_limit
+from ..plan import DEALT_BYTES, bucket_limit, gradient_wave_limit, make_plan, update_wave_limit
 from .count import parse_count
 from .trial import trial_state_bytes
 
@@ -181,18 +181,19 @@ class _Model:
         if gradients != self._bytes(parts, options.gradient_dtype):
             gradients *= 2
         if self._base.elementwise:  # any other class gets all its gradients at once
-            wave = wave_limit(bucket_bytes, size, self._on_cpu) + bucket_bytes
+            wave = update_wave_limit(bucket_bytes, size, self._on_cpu)
             gradients = min(gradients, gradients * wave // max(self._gradient_bytes, 1))
         return min(3 * bucket_bytes, self._gradient_bytes) + gradients
 
     def _reduce_scatter_bytes(self, parts: dict[int, int], size: int) -> int:
-        """One bucket filling, two under way, and two whole gradients.
+        """One wave filling, one and a bucket under way, and two whole gradients.
 
         A large gradient lives until its last bucket has left, while autograd makes the next.
         """
         full_bytes, bucket_bytes = self._gradient_bytes, self._bucket_bytes(size)
-        waiting = 2 * self._largest_bytes + min(bucket_bytes, full_bytes)
-        sent = min(2 * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
+        wave = max(gradient_wave_limit(bucket_bytes, self._on_cpu), bucket_bytes)
+        waiting = 2 * self._largest_bytes + min(wave, full_bytes)
+        sent = min(wave + bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
         received = sent
         if self._on_cpu:  # a bucket's one owner hears from every peer
             received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
