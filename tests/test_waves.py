@@ -5,11 +5,15 @@ import time
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from tests.harness import cpu_only, ranks
 from tests.reference import batch, clip, compare, rank, train
 from zero1_optim import ShardedOptimizer
+from zero1_optim.parameters import Layout, Parameters
+from zero1_optim.plan import make_plan
 
 WIDTH = 32
 ONE_LAYER_MB = 4 * WIDTH**2 / 2**20
@@ -73,3 +77,17 @@ def test_a_wave_that_nobody_awaited_does_not_harm_the_other_optimizers(ending):
         train(job, between=clip)
 
     compare(loop)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@given(st.lists(st.integers(0, 600), min_size=1, max_size=20), st.integers(0, 3000))
+def test_waves_keep_the_order_and_the_limits(numels, limit_bytes):
+    params = Parameters([{"params": [torch.ones(n, requires_grad=True) for n in numels]}])
+    for partition in ("elements", "tensors"):
+        layout = Layout(params, make_plan(params.specs(), 3, partition, 800), 0)
+        waves = list(layout.waves(layout.plan.buckets, limit_bytes, owner_bytes=800))
+        assert sum(waves, []) == list(layout.plan.buckets) and all(waves)
+        for wave in (wave for wave in waves if len(wave) > 1):
+            assert limit_bytes and sum(map(layout.nbytes, wave)) <= limit_bytes
+            for owner in range(3):
+                assert sum(layout.nbytes(b) for b in wave if b.owner == owner) <= 800

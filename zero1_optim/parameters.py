@@ -1,7 +1,9 @@
 """The user's parameters as one numbered list, and how they are laid out over the ranks."""
 
 import itertools
+import math
 import operator
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -146,17 +148,23 @@ class Layout:
     def device(self, bucket: Bucket) -> torch.device:
         return self.params.devices[bucket.spans[0].param]
 
-    def waves(self, buckets: Iterable[Bucket], limit_bytes: int) -> Iterator[list[Bucket]]:
-        """Cuts buckets into stretches that fit the limit, or that are a single bucket."""
+    def waves(
+        self, buckets: Iterable[Bucket], limit_bytes: int, owner_bytes: float = math.inf
+    ) -> Iterator[list[Bucket]]:
+        """Cuts buckets into stretches that are a single bucket, or that fit both limits.
+
+        ``owner_bytes`` is for the buckets that any one rank owns whole.
+        """
         wave: list[Bucket] = []
-        room = limit_bytes
+        owned: Counter[int | None] = Counter()
         for bucket in buckets:
             nbytes = max(self.nbytes(bucket), 1)  # with no room, even empty ones go alone
-            if wave and nbytes > room:
+            crowded = bucket.owner is not None and owned[bucket.owner] + nbytes > owner_bytes
+            if wave and (crowded or owned.total() + nbytes > limit_bytes):
                 yield wave
-                wave, room = [], limit_bytes
+                wave, owned = [], Counter()
             wave.append(bucket)
-            room -= nbytes
+            owned[bucket.owner] += nbytes
         if wave:
             yield wave
 

@@ -1,7 +1,6 @@
 """One step: agree on the gradients, update the shard, and share it, a few buckets at a time."""
 
 import contextlib
-import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -194,8 +193,10 @@ class Stepper:
                 shard.begin(gradients, weights)
                 for wave in _waves(layout, reducer.order, stepping):
                     shard.update(wave, gradients, weights)
-                    for device, buckets in itertools.groupby(wave, layout.device):
-                        weights.share(list(buckets), reducer.transports.on(device))
+                    # With overlap, a layer should not wait for the rest of its wave.
+                    alone = overlap or not layout.on_cpu
+                    for buckets in [[bucket] for bucket in wave] if alone else [wave]:
+                        weights.share(buckets, reducer.transports.on(layout.device(buckets[0])))
                 shard.note_stepped(stepping)
                 team.side.copier.mark(set(params.devices))
             _mark_written(layout, stepping)

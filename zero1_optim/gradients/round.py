@@ -233,7 +233,9 @@ class Round:
     def _in_waves(self, numbers: Iterable[int]) -> Iterator[list[Bucket]]:
         layout = self.store.layout
         limit = gradient_wave_limit(layout.bucket_bytes, layout.on_cpu)
-        return layout.waves([self.plan.buckets[number] for number in numbers], limit)
+        buckets = [self.plan.buckets[number] for number in numbers]
+        # An owner receives a copy of its buckets from every peer.
+        return layout.waves(buckets, limit, owner_bytes=layout.bucket_bytes)
 
     def _launch_up_to(self, count: int) -> None:
         while self._launched < count:
@@ -245,20 +247,22 @@ class Round:
                 self._waves.popleft()
 
     def _launch(self, wave: list[Bucket], again: bool) -> None:
-        self._make_room()
+        sizes = list(map(self.store.layout.nbytes, wave))
+        full = self.store.layout.bucket_bytes
+        self._make_room(min(full, 2 * full - sum(sizes)))
         with torch.no_grad(), _torch.phase("reduce_bucket"):
             transfers = self.send(wave, again)
         self._sent.update([span.param for bucket in wave for span in bucket.spans])
-        sizes = list(map(self.store.layout.nbytes, wave))
         self._in_flight += zip(transfers, sizes)
         self._in_flight_bytes += sum(sizes)
 
-    def _make_room(self) -> None:
+    def _make_room(self, staying_bytes: int) -> None:
+        """Lands what has arrived, and waits until only so much is in flight."""
         reducer = self.reducer
         while self._in_flight:
             oldest = self._in_flight[0][0]
             if not oldest.arrived(0):
-                if not self._patient or self._in_flight_bytes <= self.store.layout.bucket_bytes:
+                if not self._patient or self._in_flight_bytes <= staying_bytes:
                     return
                 if not (self._await_peers() and oldest.arrived(_PATIENCE_SECONDS)):
                     self._patient = False

@@ -186,14 +186,14 @@ class _Model:
         return min(3 * bucket_bytes, self._gradient_bytes) + gradients
 
     def _reduce_scatter_bytes(self, parts: dict[int, int], size: int) -> int:
-        """One wave filling, one and a bucket under way, and two whole gradients.
+        """One wave filling, two buckets under way, and two whole gradients.
 
         A large gradient lives until its last bucket has left, while autograd makes the next.
         """
         full_bytes, bucket_bytes = self._gradient_bytes, self._bucket_bytes(size)
         wave = max(gradient_wave_limit(bucket_bytes, self._on_cpu), bucket_bytes)
         waiting = 2 * self._largest_bytes + min(wave, full_bytes)
-        sent = min(wave + bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
+        sent = min(2 * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
         received = sent
         if self._on_cpu:  # a bucket's one owner hears from every peer
             received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
