@@ -78,6 +78,16 @@ def test_no_read_is_early(native):
 
 
 @ranks(2)
+def test_ranks_need_not_all_overlap():
+    def loop(job):
+        if job.sharded and rank() == 0:
+            job.opt.overlap_gather(job.model)
+        train(job, between=clip)
+
+    compare(loop)
+
+
+@ranks(2)
 def test_with_ddp_and_with_a_compiled_model():
     slow_down_parameters()
     loop = functools.partial(overlapped, read=lambda job: None)

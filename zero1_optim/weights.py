@@ -6,6 +6,7 @@ are sent and received in place; small ones go through a packed buffer.
 
 import bisect
 import functools
+import itertools
 import operator
 from collections import deque
 from collections.abc import Sequence
@@ -56,18 +57,18 @@ class Weights:
         return self._packed[bucket.number][0]
 
     def share(self, wave: Sequence[Bucket], transport: Pairwise | Native) -> None:
-        """Starts sending this rank's shards of some buckets, and receiving the others."""
-        if isinstance(transport, Native):
-            for bucket in wave:
-                self._stage(bucket, transport)
-            return
-        in_place = [(bucket, self._slice(bucket)) for bucket in wave if len(bucket.spans) == 1]
-        if in_place:
-            transfer = transport.all_gather_wave(in_place)
-            self._transfers.update((bucket.number, transfer) for bucket, _ in in_place)
-        for bucket in wave:
-            if len(bucket.spans) > 1:
-                self._stage(bucket, transport)
+        """Starts sending this rank's shards of some buckets, and receiving the others.
+
+        Messages leave in the buckets' order, so ranks need not cut their waves alike.
+        """
+        for packed, buckets in itertools.groupby(wave, lambda bucket: len(bucket.spans) > 1):
+            if packed or isinstance(transport, Native):
+                for bucket in buckets:
+                    self._stage(bucket, transport)
+            else:
+                in_place = [(bucket, self._slice(bucket)) for bucket in buckets]
+                transfer = transport.all_gather_wave(in_place)
+                self._transfers.update((bucket.number, transfer) for bucket, _ in in_place)
 
     def _slice(self, bucket: Bucket) -> Tensor:
         span = bucket.spans[0]
