@@ -62,6 +62,19 @@ def test_masters_follow_the_plain_optimizer_in_float32(partition):
     )
 
 
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float32], ids=["widened", "wide"])
+@ranks(2)
+def test_a_scaled_gradient_reaches_the_masters_and_outlives_the_step(reduce_dtype):
+    weight = nn.Parameter(torch.zeros(40, dtype=torch.bfloat16))
+    options = {"master_dtype": torch.float32, "reduce_dtype": reduce_dtype}
+    optimizer = ShardedOptimizer(torch.optim.SGD, [weight], lr=1, **options)
+    (weight.sum() * (1 + 2 * rank())).backward()
+    weight.grad.mul_(0.25)
+    optimizer.step()
+    optimizer.step()
+    assert weight.eq(-1).all() and weight.grad.eq(0.5).all()
+
+
 @pytest.mark.parametrize(("master_dtype", "expected"), [(None, 1.0), (torch.float32, 0.98)])
 @ranks(1, 2)
 def test_small_updates_accumulate_with_masters_only(master_dtype, expected):

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 # Kernels over lists of tensors.
 
-foreach_mul = torch._foreach_mul
+foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
 foreach_norm: Any = torch._foreach_norm
 flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 

@@ -251,16 +251,20 @@ class Shard:
 def _gradients(slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
     """Each slot's gradient, in its shape and dtype, with any pending factor applied to a copy."""
     grads = []
-    scaled: dict[int, tuple[Any, list[int]]] = {}
+    scaled: dict[tuple[int, bool], tuple[Any, list[int]]] = {}
     for position, slot in enumerate(slots):
         grad, factor = source.piece(slot.piece, slot.whole)
-        grads.append(grad if grad.dtype is slot.tensor.dtype else grad.to(slot.tensor.dtype))
+        copied = grad.dtype is not slot.tensor.dtype
+        grads.append(grad.to(slot.tensor.dtype) if copied else grad)
         if isinstance(factor, Tensor) or factor != 1 or (copies and not grad.is_sparse):
-            scaled.setdefault(id(factor), (factor, []))[1].append(position)
-    for factor, positions in scaled.values():
+            scaled.setdefault((id(factor), copied), (factor, []))[1].append(position)
+    for (_, copied), (factor, positions) in scaled.items():
         chosen = [grads[position] for position in positions]
         if isinstance(factor, Tensor):  # of the same dtype, to stay with one kernel
             factor = factor.to(torch.promote_types(chosen[0].dtype.to_real(), torch.float32))
+        if copied:
+            _torch.foreach_mul_(chosen, factor)
+            continue
         for position, product in zip(positions, _torch.foreach_mul(chosen, factor)):
             grads[position] = product.to(grads[position].dtype)
     return grads

@@ -175,11 +175,9 @@ class _Model:
         )
 
     def _step_bytes(self, parts: dict[int, int], size: int) -> int:
-        """Packed weights, and the gradients of one call of the update: widened, and clipped."""
+        """Packed weights, and a widened or clipped copy of the gradients of one update call."""
         options, bucket_bytes = self._options, self._bucket_bytes(size)
         gradients = self._bytes(parts, options.update_dtype)
-        if gradients != self._bytes(parts, options.gradient_dtype):
-            gradients *= 2
         if self._base.elementwise:  # any other class gets all its gradients at once
             wave = update_wave_limit(bucket_bytes, size, self._on_cpu)
             gradients = min(gradients, gradients * wave // max(self._gradient_bytes, 1))
