@@ -101,6 +101,7 @@ def test_exits_neither_hang_nor_abort(runs):
 def test_soak(steps):
     def between(job, step):
         clip(job)
+        job.norms.clear()
         if step % 50 == 0 and rank() == 0:
             job.module[0].weight.grad.max()
             job.opt.state_dict()

@@ -122,6 +122,27 @@ def test_a_gan_and_an_optimizer_that_one_rank_never_reaches():
     compare(loop, experts, groups=lambda module: module[0].parameters())
 
 
+@pytest.mark.parametrize("origin", ["assigned", "frozen after no_sync"])
+@ranks(2)
+def test_accumulating_onto_an_average_that_no_pass_of_this_rank_made(origin):
+    def loop(job):
+        first, second = job.module[:2]
+        if origin == "assigned":
+            for param in first.parameters():
+                param.grad = torch.full_like(param, 1 + rank())
+        else:
+            with job.no_sync():
+                job.backward(run_through([first, second][rank() :], 0))
+        first.requires_grad_(False)
+        job.backward(run_through([second], 1))
+        first.requires_grad_(True)
+        job.backward(run_through([first, second], 2))
+        clip(job)
+        job.opt.step()
+
+    compare(loop, experts)
+
+
 @ranks(3)
 def test_freezing_unfreezing_and_new_groups():
     def frozen_start():

@@ -156,7 +156,7 @@ class Averager:
             round_ = self.round
             if round_ is not None:
                 if self._entered is not param and isinstance(round_, ReduceScatter):
-                    self.hooks.add_before(param, renew=True)
+                    self.hooks.add_before(param)
                 try:
                     round_.arrive(round_.params.numbers.get(id(param), -1), param)
                 except BaseException:
@@ -238,10 +238,10 @@ class Averager:
         round_.finish()
         tensors = [round_.params.tensors[param] for param in round_.ours]
         self._note_averaged(set(map(id, tensors)))
-        if isinstance(round_, ReduceScatter):
-            for param in round_.ours - round_.present:  # used on other ranks only
-                if round_.params.tensors[param].requires_grad:
-                    self.hooks.add_before(round_.params.tensors[param], renew=False)
+        # Autograd must not add to a stand-in, also where no pass of this rank has come by yet.
+        for tensor in self.hooks.without_before(tensors):
+            if type(tensor.grad) is ShardedGradient:
+                self.hooks.add_before(tensor)
 
     def backward_ended(self, failed: bool) -> None:
         self._tied.end()

@@ -37,13 +37,14 @@ class Hooks:
                 self._after[id(param)] = param.register_post_accumulate_grad_hook(hook)
         self._identities[id(param)] = _torch.identity(param)
 
-    def add_before(self, param: Tensor, renew: bool) -> None:
+    def without_before(self, params: list[Tensor]) -> list[Tensor]:
+        return [param for param in params if id(param) not in self._before]
+
+    def add_before(self, param: Tensor) -> None:
         """Hooks the node that accumulates into ``p.grad``, which a cast or a move replaces.
 
         A hook on the tensor would also fire for torch.autograd.grad, which accumulates nothing.
         """
-        if id(param) in self._before and not renew:
-            return
         self._remove_before(id(param))
         with torch.enable_grad(), _unfrozen(param):
             node = torch.autograd.graph.get_gradient_edge(param).node
