@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ import torch.distributed as dist
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch._dynamo", "hypothesis", "tests.harness", "zero1_optim"])
 _GRACE_SECONDS = 5
+# start() polls every child. If two threads poll one that has ended, one of them reads code 255.
+_POLLING = threading.Lock()
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # With TEST_DEVICE=cuda, the jobs that would run on gloo make their tensors on GPUs, and use NCCL.
 ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"
@@ -111,20 +114,26 @@ def launch(size, function, *, backend=BACKEND, timeout=60, grace=None):
             _CONTEXT.Process(target=_rank_main, args=(rank, size, folder, backend, payload))
             for rank in range(size)
         ]
-        for process in processes:
-            process.start()
+        with _POLLING:
+            for process in processes:
+                process.start()
         try:
             _await(processes, timeout, grace)
         finally:
-            hung = [process for process in processes if process.is_alive()]
+            hung = _alive(processes)
             _stop(hung)
         return [_outcome(folder, rank, p, p in hung) for rank, p in enumerate(processes)]
 
 
+def _alive(processes):
+    with _POLLING:
+        return [process for process in processes if process.is_alive()]
+
+
 def _await(processes, timeout, grace):
     deadline = time.monotonic() + timeout
-    while (live := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
-        if grace is not None and any(p.exitcode for p in processes):
+    while (live := _alive(processes)) and time.monotonic() < deadline:
+        if grace is not None and any(p.exitcode for p in processes if p not in live):
             deadline = min(deadline, time.monotonic() + grace)
         wait([p.sentinel for p in live], deadline - time.monotonic())
 

@@ -50,13 +50,14 @@ def test_join_gives_what_ddp_under_join_gives(divide_by_all):
     reference = Job(False, mlp, True, {})
     reference.opt = reference.optimizer(reference.module.parameters(), **ADAMW())
     uneven(reference, [reference.model], **options)
-    for wrap, grad_sync, partition in [
-        (False, "auto", "elements"),
-        (False, "all_reduce", "tensors"),
-        (True, "auto", "elements"),
-        (True, "reduce_scatter", "tensors"),
+    for wrap, grad_sync, partition, overlap in [
+        (False, "auto", "elements", False),
+        (False, "auto", "elements", True),
+        (False, "all_reduce", "tensors", False),
+        (True, "auto", "elements", False),
+        (True, "reduce_scatter", "tensors", False),
     ]:
-        print(wrap, grad_sync)
+        print(wrap, grad_sync, overlap)
         job = Job(
             True,
             mlp,
@@ -64,6 +65,8 @@ def test_join_gives_what_ddp_under_join_gives(divide_by_all):
             {"grad_sync": grad_sync, "partition": partition, "bucket_cap_mb": TINY_BUCKETS},
         )
         job.opt = job.optimizer(job.module.parameters(), **ADAMW())
+        if overlap:  # which a rank that has run out does without
+            job.opt.overlap_gather(job.model)
         uneven(job, [job.model, job.opt] if wrap else [job.opt], **options)
         assert_same(job.module.state_dict(), reference.module.state_dict())
         train(job, 1)

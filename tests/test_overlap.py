@@ -100,8 +100,10 @@ def test_phases_show_in_a_profile():
     job = compare()
     with torch.profiler.profile() as profile:
         train(job, 1)
+        job.opt.overlap_gather(job.model)
+        train(job, 2)
     phases = {event.name.removeprefix("zero1_optim.") for event in profile.events()}
-    assert {"reduce_bucket", "finish_backward", "update", "gather"} <= phases
+    assert {"reduce_bucket", "finish_backward", "update", "gather", "await_parameter"} <= phases
 
 
 def test_another_model_is_refused():

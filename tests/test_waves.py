@@ -1,19 +1,18 @@
 """On the CPU, several buckets leave in one go."""
 
-import gc
 import time
+import weakref
 
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from tests.harness import cpu_only, ranks
-from tests.reference import batch, clip, compare, rank, train
-from zero1_optim import ShardedOptimizer
+from tests.reference import batch, clip, compare, rank
+from zero1_optim import ShardedOptimizer, plan
+from zero1_optim.gradients.round import Round
 from zero1_optim.parameters import Layout, Parameters
-from zero1_optim.plan import make_plan
 
 WIDTH = 32
 ONE_LAYER_MB = 4 * WIDTH**2 / 2**20
@@ -56,27 +55,48 @@ def test_ranks_that_stop_at_different_places_within_a_wave():
     compare(loop, chain, bucket_cap_mb=ONE_LAYER_MB)
 
 
-@pytest.mark.parametrize("ending", ["close", "del"])
+@cpu_only
 @ranks(2)
-def test_a_wave_that_nobody_awaited_does_not_harm_the_other_optimizers(ending):
-    def fail(grad):
-        raise torch.OutOfMemoryError("out of memory")
+def test_two_buckets_are_in_flight_at_most_and_one_for_an_owner():
+    sizes = [WIDTH**2 * eighths // 8 for eighths in [8, 5, 3, 8, 3, 5] * 3]
+    params = [torch.ones(size, requires_grad=True) for size in sizes]
+    plan._CPU_SOLO_BYTES = 1024  # so that these small tensors are dealt out
+    optimizer = ShardedOptimizer(torch.optim.SGD, params, bucket_cap_mb=ONE_LAYER_MB)
+    launch, seen = Round._launch, []
 
-    def loop(job):
-        model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(3)))
-        doomed = ShardedOptimizer(torch.optim.SGD, model.parameters())
-        x = model[0](torch.ones(1024))
-        x.register_hook(fail)
-        time.sleep(0.2 * rank())
-        with pytest.raises(torch.OutOfMemoryError):
-            model[1:](x).sum().backward()
-        if ending == "close":
-            doomed.close()
-        del doomed, model, x
-        gc.collect()
-        train(job, between=clip)
+    def spy(round_, wave, again):
+        launch(round_, wave, again)
+        owned = [sum(b.numel for b in wave if b.owner == owner) for owner in range(2)]
+        seen.append((round_._in_flight_bytes // 4, max(owned), len(wave)))
 
-    compare(loop)
+    Round._launch = spy
+    for _ in range(3):
+        time.sleep(0.05 * rank())
+        sum(param.sum() for param in params).backward()
+        optimizer.zero_grad()
+    in_flight, owned, buckets = map(max, zip(*seen))
+    assert WIDTH**2 < in_flight <= 2 * WIDTH**2 and owned == WIDTH**2 and buckets > 1
+
+
+@cpu_only
+@ranks(2)
+def test_a_large_gradient_is_freed_without_waiting_for_the_next_wave():
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH, False), nn.Linear(WIDTH, 4 * WIDTH, False))
+    optimizer = ShardedOptimizer(torch.optim.SGD, model.parameters(), bucket_cap_mb=ONE_LAYER_MB)
+    storages, freed = [], []
+    model[1].weight.register_hook(lambda grad: storages.append(weakref.ref(grad.untyped_storage())))
+
+    def wait(grad):
+        deadline = time.monotonic() + 10
+        while storages[0]() is not None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        freed.append(storages[0]() is None)
+
+    x = model[0](batch(0, WIDTH))
+    x.register_hook(wait)
+    model[1](x).sum().backward()
+    optimizer.step()
+    assert freed == [True]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -84,7 +104,7 @@ def test_a_wave_that_nobody_awaited_does_not_harm_the_other_optimizers(ending):
 def test_waves_keep_the_order_and_the_limits(numels, limit_bytes):
     params = Parameters([{"params": [torch.ones(n, requires_grad=True) for n in numels]}])
     for partition in ("elements", "tensors"):
-        layout = Layout(params, make_plan(params.specs(), 3, partition, 800), 0)
+        layout = Layout(params, plan.make_plan(params.specs(), 3, partition, 800), 0)
         waves = list(layout.waves(layout.plan.buckets, limit_bytes, owner_bytes=800))
         assert sum(waves, []) == list(layout.plan.buckets) and all(waves)
         for wave in (wave for wave in waves if len(wave) > 1):

@@ -83,7 +83,7 @@ class Weights:
             self.packed(bucket)
             flat, views = self._packed.pop(bucket.number)
             unpack = functools.partial(_unpack, flat, bucket, views)
-            transfer = transport.all_gather(bucket, flat, unpack).watch()
+            transfer = transport.all_gather(bucket, flat, unpack).hand_over()
         self._transfers[bucket.number] = transfer
         self._staged.append((transfer, flat.nbytes))
         while len(self._staged) > 2 and sum(n for _, n in self._staged) > self._staging_bytes:
@@ -93,7 +93,7 @@ class Weights:
         """The parameters under way, which from now on land by themselves."""
         buckets = self._layout.plan.buckets
         for transfer in self._transfers.values():
-            transfer.watch()
+            transfer.hand_over()
         return list({span.param: None for n in self._transfers for span in buckets[n].spans})
 
     def finish(self, param: int) -> None:
@@ -105,8 +105,8 @@ class Weights:
             self._strided.pop(param).copy_(self._data[param])
 
     def finish_all(self) -> None:
-        watched = [transfer.watch() for transfer in self._transfers.values()]
-        for transfer in reversed(watched):  # who waits for the last is woken only once
+        handed = [transfer.hand_over() for transfer in self._transfers.values()]
+        for transfer in reversed(handed):  # who waits for the last is woken only once
             transfer.finish()
         for param in list(self._strided):
             self.finish(param)

@@ -52,7 +52,7 @@ class Transfer:
         self._future: Future[Any] | None = None
         self._finished = False
 
-    def watch(self) -> "Transfer":
+    def hand_over(self) -> "Transfer":
         """Has the worker wait for the bucket. The bucket travels without, and at less cost."""
         if self._worker is not None and self._job is not None:
             self._future, self._job = self._worker.submit(self._job), None
@@ -61,14 +61,14 @@ class Transfer:
     def arrived(self, seconds: float) -> bool:
         if self._finished:
             return True
-        future = self.watch()._future
+        future = self.hand_over()._future
         assert future is not None
         return future.done() or (
             seconds > 0 and bool(concurrent.futures.wait([future], seconds).done)
         )
 
     def finish(self) -> None:
-        future = self.watch()._future
+        future = self.hand_over()._future
         if future is not None and not self._finished:
             self._team.watch.wait(future, self._awaited)
             self._finished = True
@@ -107,17 +107,17 @@ class Pairwise:
         self._team, self._link, self._worker, self._tag = team, team.link, worker, tag
         self._newest: Transfer | None = None
 
-    def watch(self) -> None:
+    def hand_over(self) -> None:
         """Hands the newest gradients to the worker, if nobody has waited for them yet.
 
         Sooner, it would compete with the backward pass for the interpreter and the cache.
         """
         if self._newest is not None:
-            self._newest.watch()
+            self._newest.hand_over()
 
     def reduce_scatter(self, wave: Sequence[Summand]) -> list[Transfer]:
         """A transfer for each bucket. Here they are all the same one, which costs less."""
-        self.watch()
+        self.hand_over()
         peers = self._link.peers
         sends: list[tuple[int, Tensor]] = []
         receives: list[tuple[int, Tensor]] = []
@@ -302,7 +302,7 @@ class Transports:
         return self._worker.submit(self.team.link.combine, self._tag, tensor, torch.add)
 
     def idle(self) -> "Future[None]":
-        self._pairwise.watch()
+        self._pairwise.hand_over()
         return self._worker.submit(_nothing)
 
     def destroy_communicators(self) -> None:
@@ -311,7 +311,7 @@ class Transports:
             self._communicators.pop().destroy()
 
     def close(self) -> None:
-        self._pairwise.watch()
+        self._pairwise.hand_over()  # gloo may still be using the last wave's buffers
         self._worker.stop()
         while self._communicators:
             self._communicators.pop().park()

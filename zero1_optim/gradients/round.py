@@ -5,6 +5,7 @@ Buckets leave in one order on all ranks, a *wave* of them as soon as it is compl
 come. Ranks match buckets, not waves, so one that has to send early may cut a wave short.
 """
 
+import bisect
 import itertools
 import struct
 from collections import deque
@@ -66,7 +67,10 @@ class Round:
                     self._missing[bucket.number] += 1
         self._expected = [count > 0 for count in self._missing]
         self._completed: list[int] = []
-        self._waves = deque(self._in_waves(reducer.order))  # those that have yet to leave
+        # A frozen bucket never completes, and must not hold others back.
+        stretches = itertools.groupby(reducer.order, self._expected.__getitem__)
+        waves = (wave for _, numbers in stretches for wave in self._in_waves(numbers))
+        self._wave_ends = [0, *itertools.accumulate(map(len, waves))]  # positions in the order
         self._launched = 0
         self._in_flight: deque[tuple[Transfer, int]] = deque()
         self._in_flight_bytes = 0
@@ -119,13 +123,14 @@ class Round:
             self._launch_complete(but=param if self._postponed else None)
 
     def _launch_complete(self, but: int | None) -> None:
-        def ready(bucket: Bucket) -> bool:
-            if self._missing[bucket.number] or not self._expected[bucket.number]:
-                return False
-            return but is None or all(span.param != but for span in bucket.spans)
-
-        waves = itertools.takewhile(lambda wave: all(map(ready, wave)), self._waves)
-        complete = list(itertools.chain.from_iterable(waves))
+        complete: list[Bucket] = []
+        for number in itertools.islice(self.reducer.order, self._launched, None):
+            bucket = self.plan.buckets[number]
+            if self._missing[number] or not self._expected[number]:
+                break
+            if but is not None and any(span.param == but for span in bucket.spans):
+                break
+            complete.append(bucket)
         layout = self.store.layout
         if not (self._launched or layout.on_cpu or self.opened()):
             # A peer may still be reading from this rank, which a waiting collective can stall.
@@ -133,7 +138,8 @@ class Round:
                 return
             if self._patient:
                 self._await_peers()
-        self._launch_up_to(self._launched + len(complete))
+        whole_waves = bisect.bisect_right(self._wave_ends, self._launched + len(complete)) - 1
+        self._launch_up_to(self._wave_ends[whole_waves])
 
     # When backward has ended.
 
@@ -239,25 +245,24 @@ class Round:
 
     def _launch_up_to(self, count: int) -> None:
         while self._launched < count:
-            wave = self._waves[0][: count - self._launched]
-            self._launch(wave, again=False)
-            self._launched += len(wave)
-            del self._waves[0][: len(wave)]
-            if not self._waves[0]:
-                self._waves.popleft()
+            end = self._wave_ends[bisect.bisect_right(self._wave_ends, self._launched)]
+            numbers = self.reducer.order[self._launched : min(end, count)]
+            self._launch([self.plan.buckets[number] for number in numbers], again=False)
+            self._launched += len(numbers)
 
     def _launch(self, wave: list[Bucket], again: bool) -> None:
         sizes = list(map(self.store.layout.nbytes, wave))
-        full = self.store.layout.bucket_bytes
-        self._make_room(min(full, 2 * full - sum(sizes)))
+        self._make_room(sum(sizes))
         with torch.no_grad(), _torch.phase("reduce_bucket"):
             transfers = self.send(wave, again)
         self._sent.update([span.param for bucket in wave for span in bucket.spans])
         self._in_flight += zip(transfers, sizes)
         self._in_flight_bytes += sum(sizes)
 
-    def _make_room(self, staying_bytes: int) -> None:
-        """Lands what has arrived, and waits until only so much is in flight."""
+    def _make_room(self, coming_bytes: int) -> None:
+        """Lands what has arrived, and waits until the next wave will make two buckets at most."""
+        full = self.store.layout.bucket_bytes
+        staying_bytes = 2 * full - max(coming_bytes, full)
         reducer = self.reducer
         while self._in_flight:
             oldest = self._in_flight[0][0]
