@@ -116,15 +116,7 @@ class Stepper:
         leader = self._find_leader(following=True)
         told = team.watch.ask(leader, f"step/{self._number}", "its step, under Join")
         team.gate.union(b"\0", Point.STEP.value)
-        gradients = Source(layout, self._reducer.store, self._sparse)
-        gradients.stepping, devices = told["stepping"], layout.params.devices
-        for name in ("factors", "parts", "wholes"):
-            moved = {
-                i: v.to(devices[i]) if isinstance(v, Tensor) else v for i, v in told[name].items()
-            }
-            setattr(gradients, name, moved)
-        for param in told["sparse"] if self._sparse else ():
-            gradients.wholes[param] = gradients.wholes[param].to_sparse(1)
+        gradients = Source(layout, self._reducer.store, self._sparse).from_leader(told)
         for group, values in zip(layout.params.groups, told["groups"]):
             for key, value in values.items():
                 old = group.get(key)
@@ -134,25 +126,12 @@ class Stepper:
     @contextlib.contextmanager
     def lead(self, sender: int) -> Iterator[dict[str, Any]]:
         """What a follower needs for this step. Runs on the responder, while this rank waits."""
-        gradients, layout = self._leading, self._reducer.store.layout
-        assert gradients is not None
-        theirs = layout.plan.parts(sender)
-        needed = [param for param in theirs if param in gradients.wholes]
-        sparse = [param for param in needed if gradients.wholes[param].is_sparse]
-        parts = {
-            param: torch.cat([gradients.piece(piece, False)[0] for piece in theirs[param]])
-            for param in needed
-            if param not in sparse
-        }
-        self._reducer.transports.team.side.copier.mark(set(layout.params.devices))
-        yield {
-            "stepping": gradients.stepping,
-            "factors": {p: factor for p, factor in gradients.factors.items() if p in theirs},
-            "parts": parts,
-            "wholes": {param: gradients.wholes[param] for param in sparse},
-            "sparse": sparse,
-            "groups": [codec.encodable(hyperparameters(group)) for group in layout.params.groups],
-        }
+        assert self._leading is not None
+        params = self._reducer.store.layout.params
+        told = self._leading.for_follower(sender)
+        told["groups"] = [codec.encodable(hyperparameters(group)) for group in params.groups]
+        self._reducer.transports.team.side.copier.mark(set(params.devices))
+        yield told
 
     def _find_leader(self, following: bool) -> int:
         team = self._reducer.transports.team

@@ -33,6 +33,35 @@ class Source:
                     self.wholes[param] = plain(grad)
         return self
 
+    def for_follower(self, rank: int) -> dict[str, Any]:
+        """Under Join, what a rank without inputs needs beside its shard."""
+        theirs = self._layout.plan.parts(rank)
+        needed = [param for param in theirs if param in self.wholes]
+        sparse = {param: self.wholes[param] for param in needed if self.wholes[param].is_sparse}
+        return {
+            "stepping": self.stepping,
+            "factors": {p: factor for p, factor in self.factors.items() if p in theirs},
+            "parts": {
+                param: torch.cat([self.piece(piece, False)[0] for piece in theirs[param]])
+                for param in needed
+                if param not in sparse
+            },
+            "sparse": sparse,
+        }
+
+    def from_leader(self, told: dict[str, Any]) -> "Source":
+        """Takes what `for_follower` gave, whose tensors arrive dense and on the CPU."""
+        devices = self._layout.params.devices
+
+        def moved(values: dict[int, Any]) -> dict[int, Any]:
+            return {p: v.to(devices[p]) if isinstance(v, Tensor) else v for p, v in values.items()}
+
+        self.stepping, self.factors = told["stepping"], moved(told["factors"])
+        self.parts, self.wholes = moved(told["parts"]), moved(told["sparse"])
+        if self._sparse:
+            self.wholes = {param: grad.to_sparse(1) for param, grad in self.wholes.items()}
+        return self
+
     def piece(self, piece: Piece, whole: bool) -> tuple[Tensor, Any]:
         param = piece.param
         if param in self.wholes:
