@@ -52,9 +52,9 @@ def _memory_case(name: str, micro_batches: int = 1, no_sync: bool = False) -> Ca
 
 
 DEFAULT_CASES = (
-    Case("2-ranks"),
-    Case("4-ranks", ranks=4, rounds=16),
-    Case("fused", fused=True),
+    Case("2-ranks", rounds=16),
+    Case("4-ranks", ranks=4, rounds=24),
+    Case("fused", fused=True, rounds=20),
     Case("small-tensors", model="deep", rounds=20),
     Case("slow-link", tokens=128, link_mbit=2000, rounds=3, steps=2),
     Case("compute-heavy", tokens=384, rounds=8, steps=2),
