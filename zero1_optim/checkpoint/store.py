@@ -38,6 +38,19 @@ def write(folder: Path, values: Mapping[str, Any]) -> None:
     writer.finish(metadata, [writer.write_data(plan, planner).wait()])
 
 
+class _Taker(Tensor):
+    """Keeps the tensor that the reader would copy into it, which is then not in memory twice."""
+
+    taken: Tensor | None = None
+
+    def detach(self) -> Tensor:
+        return self
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        self.taken = other.resolve_conj().resolve_neg().contiguous()
+        return self
+
+
 class _Receiver(dcp.DefaultLoadPlanner):
     def __init__(self, value: Any) -> None:
         super().__init__()
@@ -65,7 +78,11 @@ class Store:
         """A value on the CPU. A dense tensor goes ``into`` the given one, if any."""
         saved = self._metadata.state_dict_metadata[name]
         if into is None and isinstance(saved, dcp.TensorStorageMetadata):
-            into = torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
+            # It takes memory only if the reader finds another way to fill it.
+            blank = torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
+            taker = blank.as_subclass(_Taker)
+            self.read(name, taker)
+            return blank if taker.taken is None else taker.taken
         receiver = _Receiver(into)
         plan = create_default_local_load_plan({name: into}, self._metadata)
         try:
