@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader
 
 from benchmarks.memory import PeakMeter, can_measure
 from tests.harness import run
@@ -26,6 +27,22 @@ def test_a_tensor_comes_back_plain_and_compact(name, tmp_path):
     assert type(read) is torch.Tensor and read.is_contiguous()
     assert not (read.is_conj() or read.is_neg() or read.requires_grad)
     assert read.untyped_storage().nbytes() == read.nbytes
+
+
+def test_a_reader_may_fill_a_tensor_through_views(tmp_path, monkeypatch):
+    """Torch does not promise how its reader fills a tensor."""
+
+    def read_data(self, plan, planner):
+        (item,) = plan.items
+        for row, values in zip(planner.resolve_tensor(item).detach()[0], GRID[0]):
+            row.copy_(values)
+        future = torch.futures.Future()
+        future.set_result(None)
+        return future
+
+    write(tmp_path, {"grid": GRID})
+    monkeypatch.setattr(FileSystemReader, "read_data", read_data)
+    assert torch.equal(Store(tmp_path).read("grid"), GRID)
 
 
 @pytest.mark.skipif(not can_measure("cpu"), reason="needs Linux with glibc")

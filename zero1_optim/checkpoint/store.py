@@ -42,6 +42,8 @@ class _Taker(Tensor):
     """Keeps the tensor that the reader would copy into it, which is then not in memory twice."""
 
     taken: Tensor | None = None
+    # As with a Parameter, views are plain tensors: what is copied into one does arrive.
+    __torch_function__: Any = torch.nn.Parameter.__torch_function__
 
     def detach(self) -> Tensor:
         return self
