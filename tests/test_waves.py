@@ -3,6 +3,7 @@
 import time
 import weakref
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -79,9 +80,10 @@ def test_two_buckets_are_in_flight_at_most_and_one_for_an_owner():
 
 
 @cpu_only
+@pytest.mark.parametrize("slices", [3, 4, 5])
 @ranks(2)
-def test_a_large_gradient_is_freed_without_waiting_for_the_next_wave():
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH, False), nn.Linear(WIDTH, 4 * WIDTH, False))
+def test_a_large_gradient_is_freed_without_waiting_for_the_next_wave(slices):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH, False), nn.Linear(WIDTH, slices * WIDTH, False))
     optimizer = ShardedOptimizer(torch.optim.SGD, model.parameters(), bucket_cap_mb=ONE_LAYER_MB)
     storages, freed = [], []
     model[1].weight.register_hook(lambda grad: storages.append(weakref.ref(grad.untyped_storage())))

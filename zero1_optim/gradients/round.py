@@ -70,7 +70,8 @@ class Round:
         # A frozen bucket never completes, and must not hold others back.
         stretches = itertools.groupby(reducer.order, self._expected.__getitem__)
         waves = (wave for _, numbers in stretches for wave in self._in_waves(numbers))
-        self._wave_ends = [0, *itertools.accumulate(map(len, waves))]  # positions in the order
+        ends = {0, *itertools.accumulate(map(len, waves)), *self._after_last_slices()}
+        self._wave_ends = sorted(ends)  # positions in the order
         self._launched = 0
         self._in_flight: deque[tuple[Transfer, int]] = deque()
         self._in_flight_bytes = 0
@@ -242,6 +243,12 @@ class Round:
         buckets = [self.plan.buckets[number] for number in numbers]
         # An owner receives a copy of its buckets from every peer.
         return layout.waves(buckets, limit, owner_bytes=layout.bucket_bytes)
+
+    def _after_last_slices(self) -> Iterable[int]:
+        """Where each large gradient ends. A slice that waited would keep all of it alive."""
+        params = (self.plan.buckets[number].spans[0].param for number in self.reducer.order)
+        ends = {param: end for end, param in enumerate(params, 1)}
+        return [end for param, end in ends.items() if len(self.plan.spans[param]) > 1]
 
     def _launch_up_to(self, count: int) -> None:
         while self._launched < count:
