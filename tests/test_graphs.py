@@ -32,7 +32,7 @@ def experts():
 
 
 def run_through(layers, step):
-    x = batch(step)
+    x = batch(step).to(next(layers[0].parameters()).dtype)
     for layer in layers:
         x = layer(x)
     return x.square().mean()
@@ -141,6 +141,25 @@ def test_accumulating_onto_an_average_that_no_pass_of_this_rank_made(origin):
         job.opt.step()
 
     compare(loop, experts)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=["cast", "and back"])
+@ranks(2)
+def test_accumulating_onto_a_peers_gradient_after_a_cast(dtype):
+    def loop(job):
+        train_on([0, 1], job, 0)
+        job.opt.step()
+        job.opt.zero_grad()
+        job.module.double().to(dtype)
+        train_on([rank()], job, 1)
+        train_on([1 - rank()], job, 2)
+        clip(job)
+        job.opt.step()
+
+    def train_on(chosen, job, step):
+        job.backward(run_through([job.module[i] for i in chosen], step))
+
+    compare(loop, experts, SGD(momentum=0))
 
 
 @ranks(3)

@@ -229,6 +229,7 @@ class Averager:
     def finish_round(self, following: bool = False) -> None:
         """Ends the round, or takes part in one that this rank's own pass had no share in."""
         round_, self.round = self.round, None
+        hooked = set() if round_ is None else self._touched
         if round_ is None:
             ours = set() if following else set(self.hooks.params)
             for wrapper in ddp.wrappers(ours) if Backward.current else ():
@@ -239,8 +240,8 @@ class Averager:
         tensors = [round_.params.tensors[param] for param in round_.ours]
         self._note_averaged(set(map(id, tensors)))
         # Autograd must not add to a stand-in, also where no pass of this rank has come by yet.
-        for tensor in self.hooks.without_before(tensors):
-            if type(tensor.grad) is ShardedGradient:
+        for tensor in tensors:
+            if id(tensor) not in hooked and type(tensor.grad) is ShardedGradient:
                 self.hooks.add_before(tensor)
 
     def backward_ended(self, failed: bool) -> None:

@@ -37,9 +37,6 @@ class Hooks:
                 self._after[id(param)] = param.register_post_accumulate_grad_hook(hook)
         self._identities[id(param)] = _torch.identity(param)
 
-    def without_before(self, params: list[Tensor]) -> list[Tensor]:
-        return [param for param in params if id(param) not in self._before]
-
     def add_before(self, param: Tensor) -> None:
         """Hooks the node that accumulates into ``p.grad``, which a cast or a move replaces.
 
