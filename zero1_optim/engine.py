@@ -162,6 +162,7 @@ class Engine:
     def _stale(self) -> bool:
         return self.averager.reducer is None or self.params.changed()
 
+    @torch.inference_mode(False)  # what it makes must be writable in any mode
     def _lay_out(self, share_from: int | None = None) -> None:
         params = Parameters(self.groups)
         if self.team is None:

@@ -32,6 +32,11 @@ def _nothing() -> None:
     pass
 
 
+def _in_this_mode(job: Callable[[], Any]) -> Callable[[], Any]:
+    """A job runs later or on another thread, and only inference mode may write what that made."""
+    return torch.inference_mode()(job) if torch.is_inference_mode_enabled() else job
+
+
 class Summand(NamedTuple):
     """This rank's gradients for a bucket."""
 
@@ -48,7 +53,7 @@ class Transfer:
         self, team: Team, awaited: str, worker: Worker | None, job: Callable[[], Any]
     ) -> None:
         self._team, self._awaited, self._worker = team, awaited, worker
-        self._job: Callable[[], Any] | None = job
+        self._job: Callable[[], Any] | None = _in_this_mode(job)
         self._future: Future[Any] | None = None
         self._finished = False
 
@@ -80,7 +85,7 @@ class _Collective(Transfer):
     ) -> None:
         # gloo's work blocks the host and cannot be polled; NCCL's only orders streams.
         super().__init__(team, awaited, waiter, work.wait)
-        self._work, self._then = work, then
+        self._work, self._then = work, _in_this_mode(then)
 
     def arrived(self, seconds: float) -> bool:
         if self._worker is not None:

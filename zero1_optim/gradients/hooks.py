@@ -43,7 +43,7 @@ class Hooks:
         A hook on the tensor would also fire for torch.autograd.grad, which accumulates nothing.
         """
         self._remove_before(id(param))
-        with torch.enable_grad(), _unfrozen(param):
+        with torch.inference_mode(False), torch.enable_grad(), _unfrozen(param):
             node = torch.autograd.graph.get_gradient_edge(param).node
         hook = functools.partial(self._listener.before_accumulate, param)
         self._before[id(param)] = node, node.register_prehook(hook)

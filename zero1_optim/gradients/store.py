@@ -233,7 +233,8 @@ class GradientStore:
     def _allocate(self, param: int, numel: int) -> Tensor:
         params = self.layout.params
         dtype = self._options.gradient_dtype(params.dtypes[param])
-        return torch.zeros(numel, dtype=dtype, device=params.devices[param])
+        with torch.inference_mode(False):  # later rounds write to it, in whatever mode
+            return torch.zeros(numel, dtype=dtype, device=params.devices[param])
 
     def _blank(self, param: int) -> Tensor:
         params = self.layout.params
