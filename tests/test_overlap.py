@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.harness import ranks
+from tests.harness import cpu_only, ranks
 from tests.reference import ADAMW, clip, compare, mlp, rank, train, use_native_transport
 from zero1_optim import ShardedAdamW
 from zero1_optim.comm.link import Link
@@ -104,6 +104,26 @@ def test_phases_show_in_a_profile():
         train(job, 2)
     phases = {event.name.removeprefix("zero1_optim.") for event in profile.events()}
     assert {"reduce_bucket", "finish_backward", "update", "gather", "await_parameter"} <= phases
+
+
+@pytest.mark.parametrize("partition", ["elements", "tensors"])
+@pytest.mark.parametrize("native", [False, True], ids=["pairwise", "native"])
+@cpu_only
+@ranks(2)
+def test_a_profile_may_end_while_parameters_travel(native, partition):
+    def loop(job):
+        if job.sharded:
+            job.opt.overlap_gather(job.model)
+        for _ in range(10):
+            with torch.profiler.profile() as profile:
+                train(job, 1)
+            # Such a range would write to the profile's freed memory when it ends.
+            late = {"gloo:send", "gloo:recv", "gloo:all_gather", "gloo:broadcast"}
+            assert not late & {event.name for event in profile.events()}
+
+    if native:
+        use_native_transport()
+    compare(loop, partition=partition)
 
 
 def test_another_model_is_refused():

@@ -155,6 +155,17 @@ def phase(name: str) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def unprofiled(start: Callable[..., Any], *args: Any) -> Any:
+    """Starts gloo's work with no range: one that ends after its profile writes to freed memory."""
+    if not torch.autograd.profiler._is_profiler_enabled:
+        return start(*args)
+    torch.autograd._enable_record_function(False)  # for this thread
+    try:
+        return start(*args)
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
 # Optimizers and modules.
 
 

@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _torch
+
 T = TypeVar("T")
 Messages = Iterable[tuple[int, Tensor]]
 Posted = list[tuple[int, Any]]
@@ -81,7 +83,7 @@ class Link:
             for peer, tensor in messages:
                 if tensor.numel():
                     try:
-                        posted.append((peer, start([tensor], peer, tag)))
+                        posted.append((peer, _torch.unprofiled(start, [tensor], peer, tag)))
                     except RuntimeError as error:
                         raise PeerLost(peer) from error
         return posted
@@ -102,7 +104,7 @@ class Link:
         self.finish(self.post(tag, sends, receives))
 
     def receive_any(self, tag: int, tensor: Tensor) -> None:
-        self.gloo.recv_anysource([tensor], tag).wait(FOREVER)
+        _torch.unprofiled(self.gloo.recv_anysource, [tensor], tag).wait(FOREVER)
 
     def combine(self, tag: int, tensor: Tensor, op: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """All-reduces a small tensor in about log2(size) rounds, to the same bits on every rank."""

@@ -201,7 +201,7 @@ class Native:
         if bucket.owner is not None:
             options = dist.BroadcastOptions()
             options.rootRank = bucket.owner
-            work = self._backend.broadcast([flat.view(torch.uint8)], options)
+            work = self._start(self._backend.broadcast, [flat.view(torch.uint8)], options)
             return self._track(work, "parameters", then)
         padded = self._padded(bucket, flat)
         raw = padded.view(torch.uint8)  # every backend can move bytes
@@ -211,7 +211,7 @@ class Native:
                 flat.copy_(padded[: bucket.numel])
             then()
 
-        work = self._all_gather(raw, raw.chunk(self._size)[self._rank])
+        work = self._start(self._all_gather, raw, raw.chunk(self._size)[self._rank])
         return self._track(work, "parameters", unpad)
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -226,6 +226,10 @@ class Native:
     def _padded(self, bucket: Bucket, flat: Tensor) -> Tensor:
         padding = bucket.shard_numel * self._size - bucket.numel
         return torch.cat([flat, flat.new_zeros(padding)]) if padding else flat
+
+    def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
+        """For work that may go on after the step, and so after a profile has ended."""
+        return collective(*args) if self._waiter is None else _torch.unprofiled(collective, *args)
 
     def _track(self, work: Any, what: str, then: Callable[[], None]) -> Transfer:
         return _Collective(self._team, f"the exchange of {what}", work, self._waiter, then)
