@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 
+from .. import _torch
 from .values import is_dense
 
 
@@ -42,8 +43,8 @@ class _Taker(Tensor):
     """Keeps the tensor that the reader would copy into it, which is then not in memory twice."""
 
     taken: Tensor | None = None
-    # As with a Parameter, views are plain tensors: what is copied into one does arrive.
-    __torch_function__: Any = torch.nn.Parameter.__torch_function__
+    # Views are then plain tensors: what is copied into one does arrive.
+    __torch_function__ = _torch.disabled_torch_function
 
     def detach(self) -> Tensor:
         return self
