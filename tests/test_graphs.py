@@ -234,18 +234,6 @@ def test_the_users_own_collectives(native):
     compare(loop, experts)
 
 
-@pytest.mark.parametrize("wrap", [False, True], ids=["bare", "ddp"])
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@ranks(2, timeout=280)
-def test_compiled_model(wrap, backend):
-    def loop(job):
-        torch.compiler.reset()
-        job.model = torch.compile(job.model, backend=backend)
-        return train(job, between=clip)
-
-    compare(loop, wrap=wrap, grad_sync="reduce_scatter")
-
-
 def fail(grad):
     raise torch.OutOfMemoryError("out of memory")
 

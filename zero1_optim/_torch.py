@@ -8,14 +8,17 @@ import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._guards import CompileContext
 from torch.optim import Optimizer
 from torch.utils import _foreach_utils
 from torch.utils.hooks import RemovableHandle
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Kernels over lists of tensors.
 
@@ -194,18 +197,42 @@ def child_modules(module: nn.Module) -> Iterable[nn.Module | None]:
     return vars(module).get("_modules", {}).values()  # the module may be half built
 
 
-# Unlike torch.compiler.disable, this does not import the compiler until it is called.
-never_compile: Any = torch._disable_dynamo
+def is_extra_state(key: str) -> bool:
+    """Whether a state dict's key is for what a module's ``get_extra_state`` returned."""
+    return key.rpartition(".")[2] == nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+
+# The compiler. Within a compiled function it takes up every Python call, autograd's hooks included.
+
+
+def never_compile(function: F) -> F:
+    """Unlike torch.compiler.disable, this does not import the compiler until it is called."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+def never_compile_callback(function: F) -> F:
+    """The same at no cost for each call, for what no traced code calls: it could be inlined."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "_FrameExecStrategy"):  # torch 2.6
+        return never_compile(function)
+    skip = frames._FrameAction.SKIP  # for the function, and for all that it calls
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def compiler_is_at_work() -> bool:
+    """Whether this thread is compiling, which is not so when it runs what was compiled."""
+    return CompileContext.try_get() is not None
+
+
+def in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")  # slow to import
+    return module is not None and module.in_compiled_autograd_region
 
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether this is the wrapper that ``torch.compile`` returns."""
     return "_orig_mod" in module._modules
-
-
-def is_extra_state(key: str) -> bool:
-    """Whether a state dict's key is for what a module's ``get_extra_state`` returned."""
-    return key.rpartition(".")[2] == nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 
 
 # Process groups.

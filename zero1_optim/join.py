@@ -31,6 +31,7 @@ class FollowHook(JoinHook):
             engine.averager.reducer.divide_by_all = divide_by_all
             engine.notify_join = self._notify
 
+    @_torch.never_compile
     def main_hook(self) -> None:
         team = self._engine.team
         if team is None:
@@ -43,6 +44,7 @@ class FollowHook(JoinHook):
         elif follower.future.done():
             follower.future.result()
 
+    @_torch.never_compile
     def post_hook(self, is_last_joiner: bool) -> None:
         engine = self._engine
         engine.notify_join = lambda: None

@@ -70,6 +70,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._build(Base(base_cls, kw), options, params)
 
     @classmethod
+    @_torch.never_compile
     def from_optimizer(cls, optimizer: Optimizer, **options: Any) -> "ShardedOptimizer":
         """Shards an optimizer that exists, with its groups, state and hooks, to use in its place.
 
@@ -90,6 +91,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         _torch.share_optimizer_hooks(optimizer, self)
         return self
 
+    @_torch.never_compile
     def _build(self, base: Base, options: Options, params: ParamsT, connect: bool = True) -> None:
         Joinable.__init__(self)
         Optimizer.__init__(self, params, {})  # checks the groups; the class's defaults follow
@@ -135,6 +137,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._engine.step()
         return loss
 
+    @_torch.never_compile
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which starts from the first rank's weights. All ranks call this."""
         if not hasattr(self, "_engine"):
@@ -164,6 +167,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             del engine.groups[count:], engine.base.given[count:]
             raise
 
+    @_torch.never_compile
     def state_dict(self) -> dict[str, Any]:
         """The whole state in the plain optimizer's format. Any rank may call this, alone too."""
         for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
@@ -174,6 +178,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             state_dict = _replaced(state_dict, hook(self, state_dict))
         return state_dict
 
+    @_torch.never_compile
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keeps this rank's part of a state dict in the plain format. All ranks call this."""
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
@@ -195,6 +200,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         finally:
             self._engine.averager.no_sync -= 1
 
+    @_torch.never_compile
     def overlap_gather(self, model: nn.Module) -> None:
         """Lets `step` return early: each parameter is awaited when it is first used."""
         engine = self._engine
@@ -206,17 +212,20 @@ class ShardedOptimizer(Optimizer, Joinable):
             )
         engine.overlap.watch(model)
 
+    @_torch.never_compile
     def summary(self) -> str:
         """Prints and returns who owns what, and the mode in force. Any rank may call this."""
         text = summarise(self._engine)
         print(text)
         return text
 
+    @_torch.never_compile
     def close(self) -> None:
         """Removes hooks, threads and buffers, and leaves plain gradients. All ranks call this."""
         # While an error unwinds, the other ranks may never come.
         self._engine.close(orderly=sys.exc_info()[1] is None)
 
+    @_torch.never_compile
     def join_hook(self, **kwargs: Any) -> JoinHook:
         return FollowHook(self, self._engine, kwargs.get("divide_by_initial_world_size", True))
 
@@ -228,6 +237,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def join_process_group(self) -> Any:
         return self._engine.options.process_group or dist.group.WORLD
 
+    @_torch.never_compile
     def __getstate__(self) -> dict[str, Any]:
         engine = self._engine
         if engine.options.process_group is not None:
@@ -245,6 +255,7 @@ class ShardedOptimizer(Optimizer, Joinable):
             "state_dict": engine.holding.state_dict(),
         }
 
+    @_torch.never_compile
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One rank alone may make a copy, so it meets the others only when it first trains."""
         self._build(Base(*state["base"]), Options(**state["options"]), state["groups"], False)

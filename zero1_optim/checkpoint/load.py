@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from .. import _torch
 from ..comm.gate import Point
 from ..engine import Engine
 from ..optimizer import ShardedOptimizer
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .store import Store
 
 
+@_torch.never_compile
 def load_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer
 ) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import _torch
 from ..comm.gate import Point
 from ..engine import Engine
 from ..optimizer import ShardedOptimizer
@@ -19,6 +20,7 @@ from .values import check_loadable, fingerprint, is_dense
 from .weights import Weights
 
 
+@_torch.never_compile
 def save_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer, extra: Any = None
 ) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from .. import _torch
 from ..comm.watch import name_ranks
 from ..options import Options
 from ..parameters import Parameters
@@ -97,6 +98,7 @@ class Averager:
                     self.hooks.add(param)
         _sweep()
 
+    @_torch.never_compile_callback
     def drop(self) -> None:
         """The optimizer is garbage. Safe to call from a finalizer."""
         self.dropped = True
@@ -136,6 +138,7 @@ class Averager:
 
     # Hooks.
 
+    @_torch.never_compile_callback
     def before_accumulate(self, param: Tensor, gradients: Any) -> None:
         if self._backward is None or self._backward.callback() is None:
             self._join_pass(param)
@@ -144,6 +147,7 @@ class Averager:
         if type(grad) is ShardedGradient:  # the round has noted its share; autograd starts anew
             param.grad = None if grad.gradient.unfinished else plain(grad)
 
+    @_torch.never_compile_callback
     def after_accumulate(self, param: Tensor) -> None:
         if self._backward is None or self._backward.callback() is None:
             if not self._owner.has_peers():
@@ -163,7 +167,14 @@ class Averager:
                     with round_.reducer.transports.team.watch.together("a backward pass"):
                         raise
 
+    @_torch.never_compile  # compiled autograd inlines the hooks
     def _join_pass(self, param: Tensor) -> None:
+        if _torch.in_compiled_autograd():
+            raise RuntimeError(
+                "ShardedOptimizer's gradient hooks cannot run in a compiled backward graph; switch "
+                "off compiled autograd (torch._dynamo.config.compiled_autograd). The model may "
+                "stay compiled"
+            )
         with lock:
             if self._backward is None or self._backward.callback() is None:
                 self._begin()

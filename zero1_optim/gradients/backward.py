@@ -73,6 +73,7 @@ class Backward:
         self.callback = weakref.ref(method)
         _torch.queue_callback(method)
 
+    @_torch.never_compile_callback
     def _backward_done(self) -> None:
         node = _torch.running_node()
         if node is not None:  # only a reentrant checkpoint's inner pass has ended
@@ -84,6 +85,7 @@ class Backward:
             self._queue(self._ddp_done)  # a callback queued now runs after DDP's own
 
     def _resume_after(self, node: Any) -> None:
+        @_torch.never_compile_callback
         def resume(*gradients: Any) -> None:
             handle.remove()
             if Backward.current is self:
@@ -92,6 +94,7 @@ class Backward:
         self.callback = weakref.ref(resume)
         handle = node.register_hook(resume)
 
+    @_torch.never_compile_callback
     def _ddp_done(self) -> None:
         with lock, self._ending(), _torch.phase("finish_backward"):
             for team in self._teams():

@@ -25,6 +25,7 @@ class ShardedGradient(Tensor):
     __torch_function__ = _torch.disabled_torch_function
 
     @classmethod
+    @_torch.never_compile_callback
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -41,6 +42,7 @@ class ShardedGradient(Tensor):
         return self.detach()
 
     @data.setter
+    @_torch.never_compile
     def data(self, tensor: Tensor) -> None:
         """Module.to() comes through here too, so the dtype and the device may change."""
         gradient = self.gradient
@@ -54,8 +56,14 @@ class ShardedGradient(Tensor):
         if param.grad is self and not same:
             param.grad = self.gradient.full
 
+    @_torch.never_compile
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The compiler asks this of every parameter's gradient, and needs none of the data."""
+        return Tensor.untyped_storage(self if _torch.compiler_is_at_work() else plain(self))
+
 
 def _forward_to_plain(name: str) -> None:
+    @_torch.never_compile
     def method(self: ShardedGradient, *args: Any, **kwargs: Any) -> Any:
         return getattr(plain(self), name)(*args, **kwargs)
 
@@ -64,7 +72,7 @@ def _forward_to_plain(name: str) -> None:
 
 # These reach for the memory without going through the dispatcher.
 for _name in (
-    *("numpy", "tolist", "data_ptr", "storage", "untyped_storage", "apply_", "map_"),
+    *("numpy", "tolist", "data_ptr", "storage", "apply_", "map_"),
     *("__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__dlpack__"),
 ):
     _forward_to_plain(_name)

@@ -82,6 +82,7 @@ class _Tie:
 
     # The three hooks, in the order in which they run.
 
+    @_torch.never_compile_callback
     def take(self, lookup: Any, grads: tuple[Tensor | None]) -> tuple[None] | None:
         grad, weight = grads[0], self._weight
         if (
@@ -108,12 +109,14 @@ class _Tie:
         self._rows.append(_Rows(indices, values, _stream(values)))
         return (None,)
 
+    @_torch.never_compile_callback
     def _detach(self, grad: Tensor | None) -> Tensor | None:
         """Makes autograd drop its tensor, so that whoever else has the memory can be counted."""
         if grad is None or not self._pending():
             return None
         return self._add_rows(grad.to_dense().clone()) if self._watched() else grad.detach()
 
+    @_torch.never_compile_callback
     def _complete(self, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
         if not self._pending():
             return None

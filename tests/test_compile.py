@@ -1,0 +1,140 @@
+"""torch.compile around a model, or around a whole step, which must leave our own code alone."""
+
+import copy
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo import compiled_autograd, convert_frame
+from torch.utils.checkpoint import checkpoint
+
+import zero1_optim
+from tests.harness import ranks
+from tests.reference import SGD, batch, clip, compare, count_fetches, mlp, rank, train
+from tests.test_tied import Language
+from zero1_optim import load_checkpoint, save_checkpoint
+from zero1_optim.gradients import tied
+
+BACKENDS = pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+
+
+def compiled_functions():
+    """The package's functions that the compiler has taken up, but for some that do no work."""
+    codes = filter(None, (reference() for reference in convert_frame.input_codes.seen))
+    package = Path(zero1_optim.__file__).parent
+    names = {code.co_name for code in codes if package in Path(code.co_filename).parents}
+    return names - {"__init__", "__post_init__", "param_groups", "no_sync"}
+
+
+@pytest.mark.parametrize("wrap", [False, True], ids=["bare", "ddp"])
+@BACKENDS
+@ranks(2, timeout=280)
+def test_a_compiled_model(wrap, backend):
+    def loop(job):
+        torch.compiler.reset()
+        job.model = torch.compile(job.model, backend=backend)
+        return train(job, between=clip)
+
+    compare(loop, wrap=wrap, grad_sync="reduce_scatter")
+
+
+@pytest.mark.parametrize("case", ["bare", "ddp", "all_reduce", "overlap", "tied"])
+@BACKENDS
+@ranks(2, timeout=280)
+def test_a_compiled_step(case, backend):
+    def loop(job):
+        params = list(job.module.parameters())
+        # Compiled code would hide the tie.
+        model = torch.compiler.disable(job.model.forward) if case == "tied" else job.model
+
+        def one_step(first, second):
+            job.opt.zero_grad(set_to_none=False)
+            with job.no_sync():
+                job.backward(model(first).square().mean())
+            job.backward(model(second).square().mean())
+            norm = torch.nn.utils.clip_grad_norm_(params, 0.05)
+            params[0].grad.data = params[0].grad.clamp(-0.003, 0.003)
+            stored = torch.empty(0).set_(params[1].grad.untyped_storage())
+            seen = norm, stored.clone(), params[2].grad.abs().max(), params[-1].grad.tolist()
+            job.opt.step()
+            return seen
+
+        if job.sharded:
+            torch.compiler.reset()
+            one_step = torch.compile(one_step, backend=backend)
+            if case == "overlap":
+                job.opt.overlap_gather(job.module)
+        return [one_step(batch(step), batch(10 + step)) for step in range(3)]
+
+    tied.BYTES_PER_NODE = 0
+    grad_sync = "all_reduce" if case == "all_reduce" else "reduce_scatter"
+    fetched = count_fetches()
+    compare(loop, Language if case == "tied" else mlp, wrap=case == "ddp", grad_sync=grad_sync)
+    assert not {3, 4} & set(fetched)  # clipping and zeroing need no data
+    assert not compiled_functions()
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["kept", "recomputed", "reentrant"])
+@BACKENDS
+@ranks(2, timeout=280)
+def test_compiling_anew_while_gradients_accumulate(reentrant, backend):
+    """The compiler inspects each parameter's gradient, in backward too if a block is run again."""
+
+    def loop(job):
+        torch.compiler.reset()
+        block = torch.compile(job.module[2:], backend=backend) if job.sharded else job.module[2:]
+        if reentrant is not None:
+            block = functools.partial(checkpoint, block, use_reentrant=reentrant)
+        for step in range(2):
+            job.opt.zero_grad(set_to_none=False)
+            for rows in (5, 3 - rank()):
+                hidden = job.module[:2](batch(step)[:rows])
+                job.backward(block(hidden).square().mean())
+            clip(job)
+            job.opt.step()
+
+    fetched = count_fetches()
+    compare(loop)
+    assert not fetched
+
+
+@ranks(2)
+def test_building_saving_and_closing_in_a_compiled_function(tmp_path):
+    def loop(job):
+        def between_steps():
+            state = job.opt.state_dict()
+            if job.sharded:
+                job.opt.summary()
+                save_checkpoint(tmp_path / "last", job.module, job.opt)
+                job.opt.close()
+            job.opt = job.optimizer(job.module[:2].parameters(), **SGD())
+            job.opt.load_state_dict(state)
+            if job.sharded:
+                load_checkpoint(tmp_path / "last", job.module, job.opt)
+                copy.deepcopy(job.opt).close()
+            job.opt.add_param_group({"params": job.module[2:].parameters()})
+
+        train(job, 2)
+        job.module.zero_grad()
+        torch.compiler.reset()
+        (torch.compile(between_steps, backend="eager") if job.sharded else between_steps)()
+        train(job, 2)
+
+    compare(loop, groups=lambda module: module[:2].parameters())
+    assert not compiled_functions()
+
+
+@ranks(2)
+def test_compiled_autograd_is_refused_and_training_goes_on_without():
+    def loop(job):
+        for _ in range(2):  # a first pass has fewer hooks
+            if job.sharded:
+                with pytest.raises(RuntimeError, match="switch off compiled autograd"):
+                    with compiled_autograd._enable(torch.compile(backend="eager")):
+                        job.loss(0).backward()
+            train(job, 2, between=clip)
+
+    compare(loop)
