@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,9 @@ from zero1_optim.gradients import tied
 
 BACKENDS = pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+needs_callbacks = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="compiled autograd raises by itself at the first hook"
 )
 
 
@@ -127,14 +131,42 @@ def test_building_saving_and_closing_in_a_compiled_function(tmp_path):
     assert not compiled_functions()
 
 
+def compiled_backward(loss):
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+
+
+@needs_callbacks
+@pytest.mark.parametrize("grad_sync", ["reduce_scatter", "all_reduce"])
 @ranks(2)
-def test_compiled_autograd_is_refused_and_training_goes_on_without():
+def test_compiled_autograd_is_refused_where_we_would_average(grad_sync):
+    """The round would never end, and clipping would see each rank's own gradient."""
+
     def loop(job):
-        for _ in range(2):  # a first pass has fewer hooks
+        for lenient in (False, True):
             if job.sharded:
-                with pytest.raises(RuntimeError, match="switch off compiled autograd"):
-                    with compiled_autograd._enable(torch.compile(backend="eager")):
-                        job.loss(0).backward()
+                importlib.import_module("torch._dynamo.config").suppress_errors = lenient
+                job.opt.zero_grad()
+                with pytest.raises(RuntimeError, match="compiled autograd does not tell"):
+                    compiled_backward(job.loss(0))
             train(job, 2, between=clip)
 
-    compare(loop)
+    compare(loop, grad_sync=grad_sync)
+
+
+@needs_callbacks
+@ranks(2)
+def test_compiled_autograd_where_ddp_averages():
+    def loop(job):
+        torch.compiler.reset()
+        job.model, ddp = torch.compile(job.model, backend="eager"), job.model
+        for step in range(3):
+            job.opt.zero_grad()
+            with ddp.no_sync():
+                compiled_backward(job.loss(step))
+            compiled_backward(job.loss(10 + step))
+            clip(job)
+            job.opt.step()
+
+    importlib.import_module("torch._dynamo.config").optimize_ddp = "python_reducer"
+    compare(loop, wrap=True, grad_sync="external")

@@ -169,12 +169,6 @@ class Averager:
 
     @_torch.never_compile  # compiled autograd inlines the hooks
     def _join_pass(self, param: Tensor) -> None:
-        if _torch.in_compiled_autograd():
-            raise RuntimeError(
-                "ShardedOptimizer's gradient hooks cannot run in a compiled backward graph; switch "
-                "off compiled autograd (torch._dynamo.config.compiled_autograd). The model may "
-                "stay compiled"
-            )
         with lock:
             if self._backward is None or self._backward.callback() is None:
                 self._begin()
@@ -193,6 +187,12 @@ class Averager:
         self._wrappers = [(w, w.intent) for w in ddp.wrappers(self.hooks.params)]
         intents = {intent for _, intent in self._wrappers}
         ours, held = self._divide(intents)
+        if ours and _torch.in_compiled_autograd():
+            raise RuntimeError(
+                "compiled autograd does not tell when backward ends, so ShardedOptimizer cannot "
+                "average the gradients. Switch off torch._dynamo.config.compiled_autograd, or let "
+                'DistributedDataParallel average them and pass grad_sync="external"'
+            )
         _make_plain([p for key, p in self.hooks.params.items() if key not in ours or key in held])
         if not ours and Intent.DDP not in intents:
             return
