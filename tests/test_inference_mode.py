@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.harness import ranks
-from tests.reference import ADAMW, SGD, clip, compare, rank, train, use_native_transport
+from tests.reference import ADAMW, SGD, clip, compare, mlp, rank, train, use_native_transport
+from zero1_optim import load_checkpoint, save_checkpoint
 
 
 def after_backward(job, step):
@@ -73,3 +74,25 @@ def test_an_optimizer_built_in_inference_mode_trains_outside_it():
         train(job, between=clip)
 
     compare(loop)
+
+
+@pytest.mark.parametrize("sharded_file", [False, True], ids=["state_dict", "checkpoint"])
+@ranks(1, 2)
+def test_state_loaded_in_inference_mode_trains_outside_it(sharded_file, tmp_path):
+    def strided():
+        model = mlp()
+        model[2].weight.data = model[2].weight.data.t().contiguous().t()
+        return model
+
+    def loop(job):
+        train(job, 2)
+        if job.sharded and sharded_file:
+            with torch.inference_mode():
+                save_checkpoint(tmp_path / "last", job.module, job.opt)
+                load_checkpoint(tmp_path / "last", job.module, job.opt)
+        elif job.sharded:
+            with torch.inference_mode():
+                job.opt.load_state_dict(job.opt.state_dict())
+        train(job, 2)
+
+    compare(loop, strided, ADAMW())

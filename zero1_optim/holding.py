@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .base import Base, copy_scalar_attributes
@@ -84,6 +85,7 @@ class Holding:
         parts = reshard(whole_plan(self.layout.plan.numels), read, self.layout.parts, params.shapes)
         return form.unpack(state_dict, params, keys, parts)
 
+    @torch.inference_mode(False)  # it may copy the state
     def install(self, loaded: Loaded) -> None:
         """Replaces the state and the hyperparameters. All ranks call this together."""
         assert self.updater is not None

@@ -203,6 +203,7 @@ class PlainFormat:
                     )
         return keys
 
+    @torch.inference_mode(False)  # the state must be writable in any mode
     def unpack(
         self,
         state_dict: Mapping[str, Any],
