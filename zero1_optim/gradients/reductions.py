@@ -70,12 +70,7 @@ class ReduceScatter(Round):
 
     def send(self, wave: list[Bucket], again: bool) -> list[Transfer]:
         transport = self.reducer.transports.on(self.store.layout.device(wave[0]))
-        transfers = transport.reduce_scatter([self._summand(bucket, again) for bucket in wave])
-        for bucket, transfer in zip(wave, transfers):
-            param = bucket.spans[0].param
-            if len(self.plan.spans[param]) > 1 and param not in self._taken:
-                transfer.hand_over()  # a large gradient's last slice keeps all of it alive
-        return transfers
+        return transport.reduce_scatter([self._summand(bucket, again) for bucket in wave])
 
     def _summand(self, bucket: Bucket, again: bool) -> Summand:
         flat, factor = self.pack(bucket, [self._take(span.param) for span in bucket.spans])

@@ -70,7 +70,8 @@ class Round:
         # A frozen bucket never completes, and must not hold others back.
         stretches = itertools.groupby(reducer.order, self._expected.__getitem__)
         waves = (wave for _, numbers in stretches for wave in self._in_waves(numbers))
-        ends = {0, *itertools.accumulate(map(len, waves)), *self._after_last_slices()}
+        self._large_ends = self._after_last_slices()
+        ends = {0, *itertools.accumulate(map(len, waves)), *self._large_ends}
         self._wave_ends = sorted(ends)  # positions in the order
         self._launched = 0
         self._in_flight: deque[tuple[Transfer, int]] = deque()
@@ -244,11 +245,11 @@ class Round:
         # An owner receives a copy of its buckets from every peer.
         return layout.waves(buckets, limit, owner_bytes=layout.bucket_bytes)
 
-    def _after_last_slices(self) -> Iterable[int]:
+    def _after_last_slices(self) -> set[int]:
         """Where each large gradient ends. A slice that waited would keep all of it alive."""
         params = (self.plan.buckets[number].spans[0].param for number in self.reducer.order)
         ends = {param: end for end, param in enumerate(params, 1)}
-        return [end for param, end in ends.items() if len(self.plan.spans[param]) > 1]
+        return {end for param, end in ends.items() if len(self.plan.spans[param]) > 1}
 
     def _launch_up_to(self, count: int) -> None:
         while self._launched < count:
@@ -256,6 +257,8 @@ class Round:
             numbers = self.reducer.order[self._launched : min(end, count)]
             self._launch([self.plan.buckets[number] for number in numbers], again=False)
             self._launched += len(numbers)
+            if self._launched in self._large_ends:
+                self._in_flight[-1][0].hand_over()
 
     def _launch(self, wave: list[Bucket], again: bool) -> None:
         sizes = list(map(self.store.layout.nbytes, wave))
