@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch._dynamo import compiled_autograd, convert_frame
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import zero1_optim
@@ -30,7 +31,7 @@ def compiled_functions():
     codes = filter(None, (reference() for reference in convert_frame.input_codes.seen))
     package = Path(zero1_optim.__file__).parent
     names = {code.co_name for code in codes if package in Path(code.co_filename).parents}
-    return names - {"__init__", "__post_init__", "param_groups", "no_sync"}
+    return names - {"__init__", "__post_init__", "param_groups", "no_sync", "registered"}
 
 
 @pytest.mark.parametrize("wrap", [False, True], ids=["bare", "ddp"])
@@ -45,6 +46,33 @@ def test_a_compiled_model(wrap, backend):
     compare(loop, wrap=wrap, grad_sync="reduce_scatter")
 
 
+@ranks(1, 2)
+def test_a_whole_graph_for_a_model_that_makes_modules_in_forward():
+    """Making one calls the hook that looks out for DDP wrappers."""
+
+    def loop(job):
+        torch.compiler.reset()
+        job.model = torch.compile(
+            lambda x: job.module[2:](job.module[:2](x)), backend="eager", fullgraph=True
+        )
+        train(job)
+
+    compare(loop)
+
+
+@ranks(2)
+def test_a_ddp_wrapper_made_in_a_compiled_function_is_noticed():
+    def loop(job):
+        def wrap():
+            job.model, job.wrapped = DistributedDataParallel(job.module), True
+
+        torch.compiler.reset()
+        torch.compile(wrap, backend="eager")()
+        train(job, between=clip)
+
+    compare(loop)
+
+
 @pytest.mark.parametrize("case", ["bare", "ddp", "all_reduce", "overlap", "tied"])
 @BACKENDS
 @ranks(2, timeout=280)
@@ -54,12 +82,20 @@ def test_a_compiled_step(case, backend):
         # Compiled code would hide the tie.
         model = torch.compiler.disable(job.model.forward) if case == "tied" else job.model
 
-        def one_step(first, second):
-            job.opt.zero_grad(set_to_none=False)
+        def accumulate(x):  # apart, as a context manager keeps its function from being compiled
             with job.no_sync():
-                job.backward(model(first).square().mean())
+                job.backward(model(x).square().mean())
+
+        def one_step(first, second):
+            job.opt.zero_grad()
+            accumulate(first)
             job.backward(model(second).square().mean())
             norm = torch.nn.utils.clip_grad_norm_(params, 0.05)
+            params[-2].grad /= 2
+            params[-2].grad *= 3
+            params[2].grad += 0.5
+            params[2].grad **= 2
+            params[2].grad -= 0.25
             params[0].grad.data = params[0].grad.clamp(-0.003, 0.003)
             stored = torch.empty(0).set_(params[1].grad.untyped_storage())
             seen = norm, stored.clone(), params[2].grad.abs().max(), params[-1].grad.tolist()
@@ -71,13 +107,17 @@ def test_a_compiled_step(case, backend):
             one_step = torch.compile(one_step, backend=backend)
             if case == "overlap":
                 job.opt.overlap_gather(job.module)
-        return [one_step(batch(step), batch(10 + step)) for step in range(3)]
+        seen = []
+        for step in range(4):
+            fetched.clear()  # torch 2.16 holds on to the plain gradients that a compilation meets
+            seen.append(one_step(batch(step), batch(10 + step)))
+        return seen
 
     tied.BYTES_PER_NODE = 0
     grad_sync = "all_reduce" if case == "all_reduce" else "reduce_scatter"
     fetched = count_fetches()
     compare(loop, Language if case == "tied" else mlp, wrap=case == "ddp", grad_sync=grad_sync)
-    assert not {3, 4} & set(fetched)  # clipping and zeroing need no data
+    assert not {3, 4} & set(fetched)  # clipping and scaling need no data
     assert not compiled_functions()
 
 

@@ -210,14 +210,21 @@ def never_compile(function: F) -> F:
     return cast(F, torch._disable_dynamo(function))
 
 
-def never_compile_callback(function: F) -> F:
-    """The same at no cost for each call, for what no traced code calls: it could be inlined."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "_FrameExecStrategy"):  # torch 2.6
-        return never_compile(function)
-    skip = frames._FrameAction.SKIP  # for the function, and for all that it calls
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+_frames: Any = torch._C._dynamo.eval_frame
+_CAN_SKIP_FRAMES = hasattr(_frames, "_FrameExecStrategy")  # torch 2.6 cannot
+
+
+def only_inline(function: F) -> F:
+    """Traced code may inline the function, but other calls of it and from it are left alone."""
+    if _CAN_SKIP_FRAMES:
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def never_compile_callback(function: F) -> F:
+    """For what no traced code calls. Unlike `never_compile`, it adds no cost to each call."""
+    return only_inline(function) if _CAN_SKIP_FRAMES else never_compile(function)
 
 
 def compiler_is_at_work() -> bool:

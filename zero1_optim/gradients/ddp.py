@@ -81,7 +81,7 @@ _taking: list[Callable[[], set[int]]] = []
 def watch(taking: Callable[[], set[int]], on_new: Callable[[], None]) -> None:
     """Starts noticing new wrappers. ``taking`` gives the parameters whose reduction we want."""
 
-    @_torch.never_compile_callback
+    @_torch.only_inline  # a forward pass may make modules
     def registered(module: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(module, DistributedDataParallel):
             _notice(module)

@@ -70,12 +70,22 @@ def _forward_to_plain(name: str) -> None:
     setattr(ShardedGradient, name, method)
 
 
+def _keep_from_compiler(name: str) -> None:
+    def method(self: ShardedGradient, other: Any) -> Any:
+        return getattr(Tensor, name)(self, other)
+
+    setattr(ShardedGradient, name, _torch.never_compile(method))
+
+
 # These reach for the memory without going through the dispatcher.
 for _name in (
     *("numpy", "tolist", "data_ptr", "storage", "apply_", "map_"),
     *("__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__dlpack__"),
 ):
     _forward_to_plain(_name)
+# torch 2.13's compiler recurses without end on `p.grad /= n`.
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    _keep_from_compiler(f"__i{_name}__")
 _torch.allow_foreach(ShardedGradient)
 
 
