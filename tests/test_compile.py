@@ -31,7 +31,9 @@ def compiled_functions():
     codes = filter(None, (reference() for reference in convert_frame.input_codes.seen))
     package = Path(zero1_optim.__file__).parent
     names = {code.co_name for code in codes if package in Path(code.co_filename).parents}
-    return names - {"__init__", "__post_init__", "param_groups", "no_sync", "registered"}
+    if torch.__version__ < "2.7":  # which cannot skip a function that it may also inline
+        names.discard("registered")
+    return names - {"__init__", "__post_init__", "param_groups", "no_sync"}
 
 
 @pytest.mark.parametrize("wrap", [False, True], ids=["bare", "ddp"])

@@ -223,7 +223,7 @@ def only_inline(function: F) -> F:
 
 
 def never_compile_callback(function: F) -> F:
-    """For what no traced code calls. Unlike `never_compile`, it adds no cost to each call."""
+    """For what torch calls from C++. Where it can, it spares each call `never_compile`'s cost."""
     return only_inline(function) if _CAN_SKIP_FRAMES else never_compile(function)
 
 

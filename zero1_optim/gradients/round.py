@@ -258,7 +258,7 @@ class Round:
             self._launch([self.plan.buckets[number] for number in numbers], again=False)
             self._launched += len(numbers)
             if self._launched in self._large_ends:
-                self._in_flight[-1][0].hand_over()
+                self._in_flight[-1][0].hand_over()  # so that the gradient is freed on arrival
 
     def _launch(self, wave: list[Bucket], again: bool) -> None:
         sizes = list(map(self.store.layout.nbytes, wave))

@@ -62,19 +62,12 @@ class ShardedGradient(Tensor):
         return Tensor.untyped_storage(self if _torch.compiler_is_at_work() else plain(self))
 
 
-def _forward_to_plain(name: str) -> None:
+def _forward(name: str, to: Callable[[ShardedGradient], Any]) -> None:
     @_torch.never_compile
     def method(self: ShardedGradient, *args: Any, **kwargs: Any) -> Any:
-        return getattr(plain(self), name)(*args, **kwargs)
+        return getattr(to(self), name)(*args, **kwargs)
 
     setattr(ShardedGradient, name, method)
-
-
-def _keep_from_compiler(name: str) -> None:
-    def method(self: ShardedGradient, other: Any) -> Any:
-        return getattr(Tensor, name)(self, other)
-
-    setattr(ShardedGradient, name, _torch.never_compile(method))
 
 
 # These reach for the memory without going through the dispatcher.
@@ -82,10 +75,10 @@ for _name in (
     *("numpy", "tolist", "data_ptr", "storage", "apply_", "map_"),
     *("__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__dlpack__"),
 ):
-    _forward_to_plain(_name)
+    _forward(_name, lambda grad: plain(grad))
 # torch 2.13's compiler recurses without end on `p.grad /= n`.
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    _keep_from_compiler(f"__i{_name}__")
+    _forward(f"__i{_name}__", lambda grad: super(ShardedGradient, grad))
 _torch.allow_foreach(ShardedGradient)
 
 
