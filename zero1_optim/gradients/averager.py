@@ -70,6 +70,7 @@ class Averager:
         self._quiet = False  # one wrapper averages this whole pass, so nothing needs noting
         # Parameters by id(): touched in this pass; averaged since the last step; touched since.
         self._touched: set[int] = set()
+        self._settled: set[int] = set()  # averaged in this pass
         self._averaged: set[int] = set()
         self._local: set[int] = set()
 
@@ -179,7 +180,7 @@ class Averager:
     def _begin(self) -> None:
         backward = Backward.running()
         self.check_finished()
-        self._backward, self._quiet = backward, False
+        self._backward, self._quiet, self._settled = backward, False, set()
         backward.participants.append(self)
         self._tied.begin(self.hooks.params, self.hooks)
         if self.reducer is None and not self.no_sync:
@@ -262,7 +263,7 @@ class Averager:
                 wrapper.backward_ended()
                 if intent is Intent.DDP:
                     self._note_averaged(wrapper.covered)
-        self._local |= self._touched
+        self._local |= self._touched - self._settled
         if self.round is not None:
             self.broken, self.round, self._suspect = self.round, None, True
         self._backward, self._entered, self._wrappers, self._touched = None, None, [], set()
@@ -271,7 +272,7 @@ class Averager:
     def _note_averaged(self, keys: set[int] | frozenset[int]) -> None:
         self._averaged |= keys
         self._local -= keys
-        self._touched = self._touched - keys
+        self._settled |= keys
 
     def drain(self) -> None:
         """Clears the messages of a pass that raised. All ranks call this together."""
