@@ -23,6 +23,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import simdevice
+
 # Ranks fork from a server that has done the slow imports, so a fresh job costs a tenth of a second.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch._dynamo", "hypothesis", "tests.harness", "zero1_optim"])
@@ -33,7 +35,8 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # With TEST_DEVICE=cuda, the jobs that would run on gloo make their tensors on GPUs, and use NCCL.
 ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"
 BACKEND = "nccl" if ON_GPU else "gloo"
-cpu_only = pytest.mark.skipif(ON_GPU, reason="tests the CPU's code, or needs gloo")
+SIMULATED = simdevice.BACKEND
+_DELAY_SECONDS = 0.001
 
 
 @dataclass
@@ -66,6 +69,9 @@ def init_group(backend=BACKEND):
             os.environ.update(sharing_a_gpu(rank))
         if ON_GPU:
             torch.set_default_device("cuda")
+    elif simdevice.COLLECTIVES in backend:
+        simdevice.load().delay_collectives(_DELAY_SECONDS)
+        torch.set_default_device(simdevice.DEVICE)
     dist.init_process_group(
         backend,
         init_method=os.environ["TEST_RENDEZVOUS"],
@@ -102,11 +108,21 @@ def _rank_main(rank, size, folder, backend, payload):
         sys.exit(1)
 
 
+def need_simulated_device():
+    """Builds it before any rank's time starts to run."""
+    try:
+        simdevice.build()
+    except simdevice.NoCompiler as error:
+        (pytest.fail if os.environ.get("REQUIRE_SIMULATED_DEVICE") else pytest.skip)(str(error))
+
+
 def launch(size, function, *, backend=BACKEND, timeout=60, grace=None):
     """Runs ``function()`` on each rank and returns every rank's Outcome, good or bad.
 
     Once a rank has failed, the others get ``grace`` more seconds at most.
     """
+    if backend and simdevice.COLLECTIVES in backend:
+        need_simulated_device()
     payload = cloudpickle.dumps(function)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -173,18 +189,34 @@ def run(size, function, *, backend=BACKEND, timeout=60):
     return [outcome.value for outcome in outcomes]
 
 
-def ranks(*sizes, **options):
-    """Makes a test run its body on every rank of a job, once for each world size."""
+def ranks(*sizes, simulated=False, **options):
+    """Makes a test run its body on every rank of a job, once for each world size.
+
+    Unless it names a backend or is `cpu_only`, it runs on the simulated device as well: under
+    ``-m slow``, or always if ``simulated`` is set.
+    """
 
     def decorate(body):
         @functools.wraps(body)
-        def test(world_size, **arguments):
-            run(world_size, functools.partial(body, **arguments), **options)
+        def test(job, **arguments):
+            size, backend = job
+            run(size, functools.partial(body, **arguments), **{"backend": backend, **options})
 
-        extra = inspect.Parameter("world_size", inspect.Parameter.KEYWORD_ONLY)
+        extra = inspect.Parameter("job", inspect.Parameter.KEYWORD_ONLY)
         test.__signature__ = inspect.Signature(
             [*inspect.signature(body).parameters.values(), extra]
         )
-        return pytest.mark.parametrize("world_size", sizes, ids=lambda n: f"{n}ranks")(test)
+        test.jobs = [pytest.param((n, BACKEND), id=f"{n}ranks") for n in sizes]
+        if "backend" not in options and not ON_GPU:
+            marks = [] if simulated else [pytest.mark.slow]
+            test.jobs += [pytest.param((n, SIMULATED), id=f"{n}sim", marks=marks) for n in sizes]
+        return test
 
     return decorate
+
+
+def cpu_only(test):
+    """For a test of the CPU's code, or one that needs gloo."""
+    if hasattr(test, "jobs"):
+        test.jobs = [job for job in test.jobs if job.values[0][1] != SIMULATED]
+    return pytest.mark.skipif(ON_GPU, reason="tests the CPU's code, or needs gloo")(test)

@@ -42,7 +42,8 @@ def mlp(bias=True):
 
 
 def generator(seed):
-    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+    device = torch.get_default_device()  # the simulated one draws on the CPU
+    return torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(seed)
 
 
 def batch(step, width=7, of_rank=None):

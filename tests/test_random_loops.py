@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 from torch import nn
 
 from tests.harness import ranks
-from tests.reference import ADAMW, SGD, Job, assert_same, clip, compare, rank, size
+from tests.reference import ADAMW, SGD, Job, assert_same, clip, compare, generator, rank, size
 
 SHAPES = st.lists(st.lists(st.integers(0, 14), max_size=3), max_size=5).map(lambda s: [*s, [9, 8]])
 OPTIONS = st.fixed_dictionaries(
@@ -52,8 +52,8 @@ def tensors(shapes):
 
 
 def loss_of(params, seed):
-    generator = torch.Generator(torch.get_default_device()).manual_seed(seed * 10 + rank())
-    return sum((p * torch.randn(p.shape, generator=generator)).sin().sum() for p in params)
+    source = generator(seed * 10 + rank())
+    return sum((p * torch.randn(p.shape, generator=source)).sin().sum() for p in params)
 
 
 @ranks(3)
