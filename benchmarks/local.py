@@ -12,33 +12,43 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tests import simdevice
+
 Figures = dict[str, float]
 
 
-def _rank_main(work: Callable[[], Figures], size: int, store: str, rank: int) -> Figures:
+def _rank_main(work: Callable[[], Figures], size: int, store: str, simulated: bool, rank: int) -> Figures:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    if simulated:
+        simdevice.load()
+    backend = simdevice.BACKEND if simulated else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
     importlib.import_module("torch.distributed.checkpoint")  # not a cost of each call
     figures = work()
     dist.barrier()
     return figures
 
 
-def run_job(size: int, work: Callable[[], Figures]) -> Figures:
+def run_job(size: int, work: Callable[[], Figures], simulated: bool = False) -> Figures:
     """Runs ``work`` on fresh ranks, and returns the worst of each figure."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "zero1_optim"])
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as pool:
-        ranks = list(pool.map(partial(_rank_main, work, size, f"{folder}/store"), range(size)))
+        main = partial(_rank_main, work, size, f"{folder}/store", simulated)
+        ranks = list(pool.map(main, range(size)))
     return {key: max(figures[key] for figures in ranks) for key in ranks[0]}
+
+
+def _cell(key: str, value: float) -> str:
+    return f"{value:.0f}" if key.endswith("MB") or isinstance(value, int) else f"{value:.2f}"
 
 
 def print_table(title: str, heading: str, rows: dict[Any, Figures]) -> None:
     columns = [heading, *next(iter(rows.values()))]
     lines = [columns, ["---:"] * len(columns)]
     for label, figures in rows.items():
-        cells = (f"{v:.0f}" if key.endswith("MB") else f"{v:.2f}" for key, v in figures.items())
+        cells = (_cell(key, value) for key, value in figures.items())
         lines.append([str(label), *cells])
     widths = [max(map(len, column)) for column in zip(*lines)]
     print(f"{title}\n")

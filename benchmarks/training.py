@@ -20,6 +20,7 @@ class Setup:
     case: Case
     device: torch.device
     bucket_cap_mb: float | None  # for zero1_optim alone; None leaves its default
+    master_dtype: torch.dtype | None = None  # likewise
 
     @property
     def adamw_options(self) -> dict[str, Any]:
