@@ -17,7 +17,9 @@ from tests import simdevice
 Figures = dict[str, float]
 
 
-def _rank_main(work: Callable[[], Figures], size: int, store: str, simulated: bool, rank: int) -> Figures:
+def _rank_main(
+    work: Callable[[], Figures], size: int, store: str, simulated: bool, rank: int
+) -> Figures:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if simulated:

@@ -30,9 +30,9 @@ def test_optimizers_and_tensors():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters())
     assert not hasattr(_torch.bare_step(optimizer), "hooked")
-    before = _torch.write_count(model.parameters())
+    before = sum(map(_torch.version, model.parameters()))
     model[0].bias.detach().zero_()
-    assert _torch.write_count(model.parameters()) == before + 1
+    assert sum(map(_torch.version, model.parameters())) == before + 1
     assert _torch.is_compiled(torch.compile(model, backend="eager")) and not _torch.is_compiled(
         model
     )

@@ -68,7 +68,7 @@ def test_two_buckets_are_in_flight_at_most_and_one_for_an_owner():
     def spy(round_, wave, again):
         launch(round_, wave, again)
         owned = [sum(b.numel for b in wave if b.owner == owner) for owner in range(2)]
-        seen.append((round_._in_flight_bytes // 4, max(owned), len(wave)))
+        seen.append((round_.in_flight_bytes // 4, max(owned), len(wave)))
 
     Round._launch = spy
     for _ in range(3):

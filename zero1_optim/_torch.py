@@ -1,7 +1,9 @@
 """Every private name of torch that the package uses, so that an upgrade breaks one file only."""
 
 import contextlib
+import functools
 import gc
+import operator
 import sys
 import traceback
 import weakref
@@ -23,8 +25,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Kernels over lists of tensors.
 
 foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
+foreach_copy_: Any = torch._foreach_copy_
 foreach_norm: Any = torch._foreach_norm
 flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
+unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = torch._utils._unflatten_dense_tensors
 
 _aten = torch.ops.aten
 FOREACH_NORM = _aten._foreach_norm.Scalar
@@ -49,14 +53,13 @@ def is_dtensor(tensor: Tensor) -> bool:
     return any(cls.__name__ == "DTensor" for cls in type(tensor).__mro__)
 
 
-def write_count(tensors: Iterable[Tensor]) -> int:
-    """Grows with every in-place write that autograd can see."""
-    return sum([tensor._version for tensor in tensors])
-
-
-def is_held_by_torch(tensor: Tensor) -> bool:
-    """Whether something in C++, such as a parameter or a view, refers to the tensor."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
+# These are called for every parameter at every step, and so are not written in Python.
+version = operator.attrgetter("_version")  # grows with every in-place write that autograd can see
+use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
+# Changes when ``swap_tensors`` puts another tensor, without our hooks, behind the object.
+identity = operator.attrgetter("_cdata")
+stream_of = torch._C._accelerator_getStream  # the current one, by the device's index
+will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 
 
 def has_memory_alone(tensor: Tensor) -> bool:
@@ -70,11 +73,6 @@ def has_memory_alone(tensor: Tensor) -> bool:
         return False
     # Memory that was borrowed, as from NumPy, cannot be resized.
     return tensor.untyped_storage().resizable() and users(tensor) == users(tensor.new_empty(0))
-
-
-def identity(tensor: Tensor) -> int:
-    """Changes when ``swap_tensors`` puts another tensor, without our hooks, behind the object."""
-    return tensor._cdata
 
 
 # Autograd.
@@ -274,30 +272,60 @@ def operations_started(reference: "weakref.ref[dist.ProcessGroup]") -> dict[str,
     return counts
 
 
-def private_nccl(
-    store: dist.Store,
-    rank: int,
-    global_ranks: list[int],
-    device: torch.device,
-    timeout: timedelta,
-    name: str,
+BackendMaker = Callable[[dist.Store, timedelta, str], Any]  # also takes a name for logs
+
+
+def backend_maker(group: dist.ProcessGroup, device: torch.device) -> BackendMaker | None:
+    """Makes backends like the one that a group has for a device. None if we do not know how."""
+    name = backend_name(group, device)
+    if name == "nccl":
+        return functools.partial(_private_nccl, group, device)
+    plugin = dist.Backend._plugins.get(str(name).upper())
+    if plugin is None or plugin.extended_api:
+        return None
+    return lambda store, timeout, _: plugin.creator_fn(store, group.rank(), group.size(), timeout)
+
+
+def backend_settings(group: dist.ProcessGroup, device: torch.device) -> dict[str, Any]:
+    """The ``pg_options`` that a NCCL group was given, without what belongs to that group alone."""
+    backend = group._get_backend(device)
+    return nccl_settings(getattr(getattr(backend, "wrapped_pg", backend), "options", None))
+
+
+def nccl_settings(options: Any) -> dict[str, Any]:
+    if not hasattr(options, "is_high_priority_stream"):
+        return {}
+    config = getattr(options, "config", None)
+    values = {name: getattr(config, name) for name in dir(config) if not name.startswith("_")}
+    settings = {n: v for n, v in values.items() if isinstance(v, int | str) and n != "comm_name"}
+    return settings | {"is_high_priority_stream": options.is_high_priority_stream}
+
+
+def nccl_options(settings: dict[str, Any]) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    for name, value in settings.items():
+        setattr(options if name == "is_high_priority_stream" else options.config, name, value)
+    return options
+
+
+def _private_nccl(
+    group: dist.ProcessGroup, device: torch.device, store: dist.Store, timeout: timedelta, name: str
 ) -> Any:
     cls: Any = dist.ProcessGroupNCCL
-    options = cls.Options()
-    options._timeout, options.global_ranks_in_group, options.group_name = (
-        timeout,
-        global_ranks,
-        name,
-    )
+    options = nccl_options(backend_settings(group, device))
+    options.global_ranks_in_group = dist.get_process_group_ranks(group)
+    options._timeout, options.group_name = timeout, f"{options.global_ranks_in_group}/{name}"
     bound = {"device_id": device} if "device_id" in cls.__init__.__doc__ else {}
     with torch.cuda.device(device):
-        backend = cls(store, rank, len(global_ranks), options, **bound)
-        backend.eager_connect_single_device(device)  # else the first collective blocks in a hook
+        backend = cls(store, group.rank(), group.size(), options, **bound)
+        backend.eager_connect_single_device(device)
     return backend
 
 
-def shut_down_nccl(backend: Any) -> None:
-    (getattr(backend, "shutdown", None) or backend._shutdown)()
+def shut_down(backend: Any) -> None:
+    method = getattr(backend, "shutdown", None) or getattr(backend, "_shutdown", None)
+    if method is not None:
+        method()
 
 
 def single_tensor_collectives(backend: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -334,6 +362,30 @@ def ddp_reduces_in_its_own_way(ddp: Any) -> bool:
         or ddp._delay_all_reduce_params
         or getattr(ddp, "_use_python_reducer", False)
     )
+
+
+def ddp_rebuilds_after(ddp: Any) -> int | None:
+    """After how many backward passes of its own DDP's next forward pass rebuilds its buckets."""
+    if ddp._has_rebuilt_buckets or getattr(ddp, "_use_python_reducer", False):
+        return None
+    return 2 if ddp.static_graph else None if ddp.find_unused_parameters else 1
+
+
+def ddp_drop_reducer(ddp: Any, reducer: Any, logger: Any) -> None:
+    """Frees the buckets, which only the reducer and its logger keep alive."""
+    ddp.reducer._remove_autograd_hooks()
+    ddp.reducer, ddp.logger = reducer, logger
+
+
+def ddp_make_reducer(ddp: Any) -> None:
+    """Over the parameters that are trainable now, as when DDP is unpickled. It sends nothing."""
+    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+    params, sparse = build()
+    ddp._ddp_init_helper(params, sparse, ddp._build_debug_param_to_name_mapping(params), False)
+    ddp._has_rebuilt_buckets = False
+
+
+DDP_REBUILD = "_rebuild_buckets"  # all that a forward pass under no_sync asks of the reducer
 
 
 def join_config(joinable: Any) -> Any:

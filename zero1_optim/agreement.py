@@ -16,7 +16,6 @@ from .parameters import Groups, Parameters, hyperparameters
 
 _AWAITED = "the comparison of the ranks' optimizers"
 _SAME_MODEL = "build the same model on every rank, and pass its parameters in the same order"
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def live_modules() -> list[nn.Module]:
@@ -92,24 +91,6 @@ def hyperparameter_difference(team: Team, groups: Groups) -> str | None:
     return None
 
 
-def weight_difference(team: Team, params: Parameters) -> str | None:
-    sums = [int(checksum) for checksum in list(map(_checksum, params.tensors))]
-    if team.gate.same(sums, _AWAITED):
-        return None
-    first, *others = team.gate.share(sums, _AWAITED)
-    rank, number = next(
-        (rank, number)
-        for rank, other in enumerate(others, 1)
-        for number in range(len(sums))
-        if other[number] != first[number]
-    )
-    return (
-        f"{params.label(number)} holds other values on {team.watch.name([rank])} than on "
-        f"{team.watch.name([0])}; load or edit weights alike on every rank, or do so before "
-        "building the optimizer, which copies the first rank's"
-    )
-
-
 def gradient_difference(team: Team, params: Parameters, stepping: list[bool] | None) -> str:
     shared = team.gate.share(stepping, _AWAITED)
     masks = {rank: mask for rank, mask in enumerate(shared) if mask is not None}
@@ -120,13 +101,6 @@ def gradient_difference(team: Team, params: Parameters, stepping: list[bool] | N
         f"{params.label(number)} has a gradient on {having} but none on {lacking}; the ranks would "
         "take different steps. Set a gradient to None on all ranks or on none"
     )
-
-
-def _checksum(param: Tensor) -> Tensor:
-    """Integer sums wrap around, and are the same in any order."""
-    flat = param.detach().reshape(-1).contiguous()
-    dtype = _INTEGERS.get(flat.element_size(), torch.int32)
-    return flat.view(dtype).sum(dtype=dtype)
 
 
 def _sentence(team: Team, rank: int, what: str, theirs: str, ours: str, remedy: str) -> str:

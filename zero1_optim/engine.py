@@ -4,8 +4,10 @@ Frameworks build an optimizer first, and then make the process group, move the m
 So `prepare` runs before every joint operation, and connects or lays out again as needed.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -16,10 +18,11 @@ from .base import Base
 from .comm.gate import Meeting, Point
 from .comm.team import Team, enlist
 from .comm.transport import Transports
+from .edits import Edits
 from .gradients import ddp
 from .gradients.averager import Averager, collect_garbage_optimizers
 from .gradients.backward import Backward
-from .gradients.round import Reducer
+from .gradients.round import Reducer, Round, drain
 from .gradients.store import GradientStore
 from .gradients.tensor import abandon_gradients, make_gradients_plain
 from .holding import Holding
@@ -133,27 +136,36 @@ class Engine:
         if self.team is None:
             if self.options.master_dtype is not None and self.params.changed():
                 self._lay_out()
-        elif self.averager.broken is not None or self._stale():
+        elif self._to_repair():
             if Backward.current is not None:
                 Backward.current.await_peers(self.team)  # meetings go in order, and may repair
-            if self.averager.broken is not None or self._stale():
-                self.team.gate.request_repair(self.number)
+            if numbers := self._to_repair():
+                self.team.gate.request_repair(numbers)
 
-    def repair(self) -> None:
+    def _to_repair(self) -> list[int]:
+        """Another optimizer's broken round counts too, as it lies on the same communicator."""
         assert self.team is not None
-        mine = bytes(map(bool, [self.averager.broken, self.averager.round, self._stale()]))
-        broken, running, stale = self.team.gate.union(mine, Point.REPAIR.value)
-        if broken and running:
+        members: dict[int, Any] = self.team.members.copy()
+        broken = [number for number, m in members.items() if m.averager.broken is not None]
+        return broken + [self.number] * self._stale()
+
+    def repair(self, members: list["Engine"]) -> None:
+        assert self.team is not None
+        mine = [bool(x) for m in members for x in (m.averager.broken, m.averager.round, m._stale())]
+        union = self.team.gate.union(bytes(mine), Point.REPAIR.value)
+        broken, running, stale = ({*itertools.compress(members, union[i::3])} for i in range(3))
+        if broken & running:
             raise self.team.watch.fail(
                 "a backward pass raised on some ranks after their first gradient, while others "
                 "went on or never got that far, so their gradients cannot be paired up; restart "
                 "from a checkpoint"
             )
-        if broken:
-            with self.team.watch.together(Point.REPAIR.value):
-                self.averager.drain()
-        if stale:
-            self._lay_out()
+        with self.team.watch.together(Point.REPAIR.value):
+            drain([member.broken() for member in members if member in broken])
+        for member in members:
+            member.averager.broken = None
+            if member in stale:
+                member._lay_out()
 
     def add_group(self) -> None:
         """Takes in the group that has just been appended."""
@@ -166,7 +178,7 @@ class Engine:
     def _lay_out(self, share_from: int | None = None) -> None:
         params = Parameters(self.groups)
         if self.team is None:
-            self.holding.move_to(Layout.whole(params))
+            self.holding.move_to(Layout.whole(params, self.options.bucket_bytes))
         else:
             self._lay_out_over(self.team, params, share_from)
         if not self._alone_for_good:
@@ -192,7 +204,8 @@ class Engine:
                 self._share_weights(layout, share_from)
             self.holding.move_to(layout)
         store = GradientStore(layout, self.options, self._transports, f"gradient/{self.number}")
-        self.averager.reducer = Reducer(store, self.options, self._transports)
+        self.averager.reducer = Reducer(self.number, store, self.options, self._transports)
+        self._stepper.edits = Edits(params, self._transports)
         if old is not None:
             self.averager.reducer.divide_by_all = old.divide_by_all
             old.store.close()
@@ -246,9 +259,15 @@ class Engine:
             self.notify_join()
             self._stepper.step(updater)
 
-    def finish_round(self) -> None:
+    def forecast(self) -> tuple[Reducer | None, bytes]:
+        return self.averager.forecast()
+
+    def broken(self) -> Round:
+        return self.averager.broken_round()
+
+    def ending_round(self) -> AbstractContextManager[Round]:
         assert self.team is not None
-        self.averager.finish_round(self.team.watch.following)
+        return self.averager.ending_round(self.team.watch.following)
 
     def begin_following(self) -> None:
         """The shard will hold the other ranks' gradients, of which DDP gives this rank none."""
@@ -276,7 +295,8 @@ class Engine:
                 self.meet(Point.CLOSE)
                 assert team and self.averager.reducer and self._transports
                 _fetch_gradients(team, self.averager.reducer.store)
-                self._transports.destroy_communicators()
+                others = [member for member in team.members.copy().values() if member is not self]
+                team.communicators.destroy(not all(member.closed for member in others))
         finally:
             self.retire()
         if team is not None and (orderly or team.watch.failure is not None):

@@ -103,7 +103,7 @@ class _Follower:
                     finish_rounds(team, meeting)
                 elif meeting.point is Point.STEP:
                     team.members[meeting.member].follow_step(meeting)
-                elif meeting.point is not Point.BACKWARD:
+                elif meeting.point not in (Point.BACKWARD, Point.DDP_REBUILD):
                     raise team.watch.fail(
                         f"{meeting.point.value} needs every rank, but some have run out of inputs; "
                         "call it outside Join"

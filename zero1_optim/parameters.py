@@ -59,6 +59,7 @@ class Parameters:
         self.shapes = [p.shape for p in self.tensors]
         self.dtypes = [p.dtype for p in self.tensors]
         self.devices = [p.device for p in self.tensors]
+        self.on_cpu = all(device.type == "cpu" for device in self.devices)
         self._fingerprint = _fingerprint(groups)
         self._places = list(map(_PLACE, _listed(groups)))
 
@@ -125,7 +126,7 @@ class Layout:
 
     def __init__(self, params: Parameters, plan: Plan, rank: int, bucket_bytes: int = 0) -> None:
         self.params, self.plan, self.rank = params, plan, rank
-        self.on_cpu = all(device.type == "cpu" for device in params.devices)
+        self.on_cpu = params.on_cpu
         self.bucket_bytes = bucket_limit(bucket_bytes, plan.world_size, self.on_cpu)
         self.parts = plan.parts(rank)
         # For packed buckets: where their parameters lay at the last step, and flat views of them.
@@ -139,8 +140,8 @@ class Layout:
         return cls(params, plan, rank, options.bucket_bytes)
 
     @classmethod
-    def whole(cls, params: Parameters) -> "Layout":
-        return cls(params, whole_plan([shape.numel() for shape in params.shapes]), 0)
+    def whole(cls, params: Parameters, bucket_bytes: int = 0) -> "Layout":
+        return cls(params, whole_plan([shape.numel() for shape in params.shapes]), 0, bucket_bytes)
 
     def nbytes(self, bucket: Bucket) -> int:
         return bucket.numel * self.params.dtypes[bucket.spans[0].param].itemsize

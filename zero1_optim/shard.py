@@ -14,14 +14,13 @@ from torch import Tensor
 from . import _torch
 from .base import Base
 from .gradients.source import Source
+from .masters import MASTER, Pairs, copy_all, take_up_edits
 from .options import Options
 from .parameters import Groups, Layout, hyperparameters
 from .plan import Bucket
 from .runs import Run, State
-from .slots import Slot, make_slots
+from .slots import Slot, make_slots, own_ranges
 from .weights import Weights
-
-MASTER = "master_param"  # the key of the master weights in a parameter's state
 
 
 class Shard:
@@ -41,8 +40,9 @@ class Shard:
             if self._in_waves
         }
 
-        for slot in () if self._in_waves else self._slots:  # a constructor may copy the weights
-            slot.tensor.data = slot.own_range(Weights(layout, 0)).to(slot.tensor.dtype)
+        if not self._in_waves:  # a constructor may copy the weights
+            for slot, data in zip(self._slots, own_ranges(self._slots, Weights(layout, 0))):
+                slot.tensor.data = data.to(slot.tensor.dtype)
         self.inner = base.build(self._grouped(self._slots))
         for slot in self._slots:
             slot.tensor.data = slot.placeholder
@@ -50,7 +50,7 @@ class Shard:
         self._step = _torch.bare_step(self.inner)
         self._turn = 0
         self._before: dict[int, State] = {}
-        fresh = [slot for slot in self._slots if not state.get(self._outer(slot))]
+        fresh = [slot for slot in self._slots if not state.get(slot.outer)]
         for slot in fresh:  # Adagrad makes its state in its constructor
             if self.inner.state.get(slot.tensor):
                 self._collect(slot, {})
@@ -131,7 +131,7 @@ class Shard:
                 first = members[0].piece
                 run = Run(
                     [slot.piece for slot in members],
-                    list(map(self._outer, members)),
+                    [slot.outer for slot in members],
                     [slot.tensor.shape for slot in members],
                     offsets[first.param] + first.start,
                 )
@@ -140,8 +140,9 @@ class Shard:
 
     def note_stepped(self, stepping: list[bool]) -> None:
         """Gives every stepped parameter an entry, so ``state`` is empty on all ranks or none."""
-        for param, stepped in zip(self._params.tensors, stepping):
-            if stepped and param not in self._state:
+        known = set(map(id, self._state))
+        for param in itertools.compress(self._params.tensors, stepping):
+            if id(param) not in known:
                 self._state[param] = {}
 
     def _run_all(self, source: Source, weights: Weights) -> None:
@@ -156,59 +157,59 @@ class Shard:
             outer.update(hyperparameters(inner))
 
     def _run(self, slots: list[Slot], idle: list[Slot], source: Source, weights: Weights) -> None:
-        lent = [self._lend(slot) for slot in slots]
-        for slot in idle:
-            self._lend(slot)
-        targets = [self._bind(slot, weights) for slot in slots]
+        # Hashing a tensor is a call in Python, so entries are looked up by id.
+        entries = {id(key): entry for key, entry in self._state.items()}
+        lent = []
+        for slot in slots + idle:
+            if slot.whole and not slot.mastered:
+                lent.append(entries[id(slot.outer)] if id(slot.outer) in entries else {})
+                if lent[-1]:  # a class may ask whether the parameter has an entry
+                    self.inner.state[slot.tensor] = lent[-1]
+            else:
+                lent.append(self._lend(slot))
+        targets = own_ranges(slots, weights)
+        homes = self._masters(slots, targets)
         # An unknown class may keep a gradient, and the next backward pass overwrites the shard.
-        for slot, grad in zip(slots, _gradients(slots, source, copies=not self._in_waves)):
+        grads = _gradients(slots, source, copies=not self._in_waves)
+        for slot, home, grad in zip(slots, homes, grads):
+            slot.tensor.data = home
             slot.tensor.grad = grad
         self._step(self.inner)
-        for slot, given, target in zip(slots, lent, targets):
-            # Some classes assign to p.data, where torch's write in place.
-            if slot.mastered or slot.tensor.data_ptr() != target.data_ptr():
-                self._write_back(slot, target)
-            self._collect(slot, given)
+        # Some classes assign to p.data, where torch's write in place.
+        pairs = zip(homes, [slot.tensor for slot in slots])
+        copy_all([(home, new) for home, new in pairs if new.data_ptr() != home.data_ptr()])
+        copy_all([(target, home) for target, home in zip(targets, homes) if target is not home])
+        results = {id(key): entry for key, entry in self.inner.state.items()}
+        for slot, given in zip(slots, lent):
+            if results.get(id(slot.tensor)) is not given:
+                self._collect(slot, given)
             slot.tensor.grad, slot.tensor.data, slot.updated = None, slot.placeholder, self._turn
         self._forget_lent()
 
-    def _bind(self, slot: Slot, weights: Weights) -> Tensor:
-        """Points the inner parameter at the weights or their master. Returns the weights."""
-        piece = slot.piece
-        target = slot.own_range(weights)
-        if not slot.mastered:
-            slot.tensor.data = target
-            return target
-        master = self._master(slot)
-        if MASTER in self._before[piece.param]:
-            # Where the weights are no longer the rounded master, someone has written them.
-            untouched = master.to(target.dtype) == target
-            torch.where(untouched, master, target.to(master.dtype), out=master)
-        else:
-            master.copy_(target)
-        slot.tensor.data = master
-        return target
-
-    def _write_back(self, slot: Slot, target: Tensor) -> None:
-        if slot.mastered and slot.tensor.data_ptr() != self._master(slot).data_ptr():
-            self._master(slot).copy_(slot.tensor)
-        target.copy_(slot.tensor)
-
-    def _master(self, slot: Slot) -> Tensor:
-        state = self._state[self._outer(slot)]
-        if MASTER not in state:
-            state[MASTER] = slot.placeholder.new_empty(self._layout.part_shape(slot.piece.param))
-        return state[MASTER] if slot.whole else slot.cut(state[MASTER])
+    def _masters(self, slots: list[Slot], weights: list[Tensor]) -> list[Tensor]:
+        """What the class updates for each slot: its master, brought up to date, or the weights."""
+        homes = list(weights)
+        old: Pairs = []
+        new: Pairs = []
+        for index, slot in enumerate(slots):
+            if slot.mastered:
+                state, param = self._state[slot.outer], slot.piece.param
+                if MASTER not in state:
+                    state[MASTER] = slot.placeholder.new_empty(self._layout.part_shape(param))
+                homes[index] = state[MASTER] if slot.whole else slot.cut(state[MASTER])
+                (old if MASTER in self._before[param] else new).append(
+                    (homes[index], weights[index])
+                )
+        take_up_edits(old)
+        copy_all(new)
+        return homes
 
     def _lend(self, slot: Slot) -> State:
-        state = self._state[self._outer(slot)]
-        if slot.whole and not slot.mastered:
-            if state:  # a class may ask whether the parameter has an entry
-                self.inner.state[slot.tensor] = state
-            return state
+        """A slice's state, or that of a whole tensor without its master."""
         # Every slice starts from the state as it was before this step.
-        before = self._before.setdefault(slot.piece.param, dict(state))
-        lent = {key: value for key, value in before.items() if key != MASTER}
+        before = self._before.setdefault(slot.piece.param, dict(self._state[slot.outer]))
+        lent = dict(before)
+        lent.pop(MASTER, None)
         if not slot.whole:
             shape = self._layout.part_shape(slot.piece.param)
             lent = {key: slot.borrow(value, shape) for key, value in lent.items()}
@@ -217,7 +218,7 @@ class Shard:
         return lent
 
     def _collect(self, slot: Slot, lent: State) -> None:
-        result, outer = self.inner.state[slot.tensor], self._outer(slot)
+        result, outer = self.inner.state[slot.tensor], slot.outer
         if slot.whole:
             if slot.mastered and MASTER in self._state[outer]:
                 result[MASTER] = self._state[outer][MASTER]
@@ -237,9 +238,6 @@ class Shard:
         self.inner.state.clear()
         self.inner.state.update(extras)
 
-    def _outer(self, slot: Slot) -> Tensor:
-        return self._params.tensors[slot.piece.param]
-
     def _grouped(self, slots: list[Slot]) -> list[list[Tensor]]:
         members: list[list[Tensor]] = [[] for _ in self._params.groups]
         for slot in slots:
@@ -250,14 +248,18 @@ class Shard:
 
 def _gradients(slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
     """Each slot's gradient, in its shape and dtype, with any pending factor applied to a copy."""
-    grads = []
+    grads, casts = [], []
     scaled: dict[tuple[int, bool], tuple[Any, list[int]]] = {}
     for position, slot in enumerate(slots):
         grad, factor = source.piece(slot.piece, slot.whole)
         copied = grad.dtype is not slot.tensor.dtype
+        if copied and not grad.is_sparse:
+            casts.append((torch.empty_like(grad, dtype=slot.tensor.dtype), grad))
+            grad = casts[-1][0]
         grads.append(grad.to(slot.tensor.dtype) if copied else grad)
         if isinstance(factor, Tensor) or factor != 1 or (copies and not grad.is_sparse):
             scaled.setdefault((id(factor), copied), (factor, []))[1].append(position)
+    copy_all(casts)
     for (_, copied), (factor, positions) in scaled.items():
         chosen = [grads[position] for position in positions]
         if isinstance(factor, Tensor):  # of the same dtype, to stay with one kernel

@@ -20,15 +20,12 @@ class Slot:
     """A whole tensor, or a slice of a piece."""
 
     piece: Piece
+    outer: Tensor  # the user's parameter
     whole: bool
     mastered: bool
     tensor: Tensor
     placeholder: Tensor  # its data between steps: the right shape, and no memory
     updated: int = -1
-
-    def own_range(self, weights: Weights) -> Tensor:
-        data = weights.data(self.piece.param)
-        return data if self.whole else data.view(-1)[self.piece.start : self.piece.stop]
 
     def cut(self, part: Tensor) -> Tensor:
         """This slice of a tensor that has a value for each element of the rank's part."""
@@ -49,6 +46,12 @@ class Slot:
         return self.cut(value)
 
 
+def own_ranges(slots: list[Slot], weights: Weights) -> list[Tensor]:
+    """The weights that each slot stands for."""
+    pairs = zip(slots, weights.all([slot.piece.param for slot in slots]))
+    return [data if s.whole else data.view(-1)[s.piece.start : s.piece.stop] for s, data in pairs]
+
+
 def make_slots(layout: Layout, param: int, options: Options) -> Iterator[tuple[Slot, list[int]]]:
     """The slots for this rank's part of a parameter, each with the buckets that it lies in."""
     params, pieces = layout.params, layout.parts[param]
@@ -60,7 +63,7 @@ def make_slots(layout: Layout, param: int, options: Options) -> Iterator[tuple[S
         placeholder = nothing.expand(outer.shape if whole else (piece.stop - piece.start,))
         tensor = nn.Parameter(placeholder, dtype.is_floating_point or dtype.is_complex)
         vars(tensor).update(vars(outer))  # some classes read marks that users put on parameters
-        return Slot(piece, whole, dtype != outer.dtype, tensor, placeholder)
+        return Slot(piece, outer, whole, dtype != outer.dtype, tensor, placeholder)
 
     fused = params.groups[params.group_of[param]].get("fused")  # makes one pass
     sliced = layout.plan.partition == "elements" and outer.is_cpu and not fused

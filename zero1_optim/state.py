@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 
 from .base import Base, copy_scalar_attributes
 from .comm.side import MAX_ITEMS
+from .masters import MASTER
 from .options import Options
 from .parameters import Groups, Parameters, hyperparameters, part_shape
 from .plan import Piece, Plan
-from .shard import MASTER, State
+from .shard import State
 
 _BATCH_NUMEL = 1 << 22
 

@@ -13,6 +13,7 @@ from . import _torch, agreement
 from .comm import codec
 from .comm.gate import Meeting, Point, digest
 from .comm.versioned import VersionedService
+from .edits import Edits
 from .gradients.averager import Averager
 from .gradients.round import Reducer
 from .gradients.source import Source
@@ -22,7 +23,7 @@ from .plan import Bucket, update_wave_limit
 from .shard import Shard
 from .weights import Weights
 
-_UNAVERAGED, _WRITTEN = 1, 2  # flags at the gate
+_UNAVERAGED = 1  # a flag at the gate
 
 
 def step_alone(layout: Layout, shard: Shard) -> None:
@@ -64,7 +65,7 @@ class Stepper:
         self.steps = 0
         self._number, self._averager, self._service = number, averager, service
         self._overlap, self._sparse = overlap, sparse
-        self._writes: int | None = None
+        self.edits: Edits
         self._warned: set[str] = set()
         self._leading: Source | None = None
 
@@ -79,14 +80,13 @@ class Stepper:
         while True:
             grads = [param.grad for param in params.tensors]
             flags = _UNAVERAGED * self._averager.unaveraged(grads)
-            if "weights" not in self._warned and self._writes != _torch.write_count(params.tensors):
-                flags |= _WRITTEN
+            edited = b"" if "weights" in self._warned else self.edits.flags()
             mask = digest(bytes([grad is not None for grad in grads]))
             groups = digest(
                 [sorted(g.items()) for g in agreement.show_hyperparameters(params.groups)]
             )
             self._leading = Source(layout, self._reducer.store, self._sparse).take(grads)
-            meeting = team.gate.meet(Point.STEP, self._number, flags, (mask, groups))
+            meeting = team.gate.meet(Point.STEP, self._number, flags, (mask, groups), edited)
             if not meeting.flags & _UNAVERAGED:
                 break
             self._leading = None
@@ -149,8 +149,10 @@ class Stepper:
             return
         if not same_groups and "groups" not in self._warned:
             self._complain("groups", agreement.hyperparameter_difference(team, params.groups))
-        if meeting.flags & _WRITTEN:
-            self._complain("weights", agreement.weight_difference(team, params))
+        if meeting.payload:
+            self.edits.compare(meeting.payload, wait=self.steps == 0)
+        if "weights" not in self._warned:
+            self._complain("weights", self.edits.difference(team.watch.name))
 
     def _complain(self, topic: str, difference: str | None) -> None:
         """A difference from the start is a mistake; a later one should not end a long job."""
@@ -179,7 +181,7 @@ class Stepper:
                 shard.note_stepped(stepping)
                 team.side.copier.mark(set(params.devices))
             _mark_written(layout, stepping)
-            self._writes = _torch.write_count(params.tensors)
+            self.edits.note_step()
             if overlap:
                 self._overlap.leave_under_way(params, weights)
             else:

@@ -32,21 +32,21 @@ class Weights:
         self._transfers: dict[int, Transfer] = {}
         self._staged: deque[tuple[Transfer, int]] = deque()
 
-    def data(self, param: int) -> Tensor:
-        """The parameter in row-major order, outside autograd."""
-        data = self._data.get(param)
-        if data is None:
-            data = self._params.tensors[param].data
-            if not data.is_contiguous():
-                self._strided[param], data = data, data.contiguous()
-            self._data[param] = data
-        return data
+    def all(self, params: list[int]) -> list[Tensor]:
+        """Some parameters in row-major order, outside autograd."""
+        known, tensors = self._data, self._params.tensors
+        for param in params:
+            if param not in known:
+                data = known[param] = tensors[param].data
+                if not data.is_contiguous():
+                    self._strided[param], known[param] = data, data.contiguous()
+        return [known[param] for param in params]
 
     def packed(self, bucket: Bucket) -> Tensor:
         """A bucket of several parameters, with a copy of this rank's shard. `share` fills it."""
         if bucket.number not in self._packed:
             views = self._flat_views(bucket)
-            flat = views[0].new_empty(bucket.numel)
+            flat = views[0].new_empty(max(bucket.numel, bucket.shard_numel * self._shards(bucket)))
             start, stop = bucket.bounds(self._layout.rank)
             if start < stop:
                 first = bisect.bisect_right(bucket.spans, start, key=_OFFSET) - 1
@@ -55,6 +55,10 @@ class Weights:
                 torch.cat(views[first : last + 1], out=flat[bucket.spans[first].offset : end])
             self._packed[bucket.number] = flat, views
         return self._packed[bucket.number][0]
+
+    def _shards(self, bucket: Bucket) -> int:
+        """Room for equal shards spares a collective the copy that pads them."""
+        return self._layout.plan.world_size if bucket.owner is None else 0
 
     def share(self, wave: Sequence[Bucket], transport: Pairwise | Native) -> None:
         """Starts sending this rank's shards of some buckets, and receiving the others.
@@ -72,7 +76,7 @@ class Weights:
 
     def _slice(self, bucket: Bucket) -> Tensor:
         span = bucket.spans[0]
-        return self.data(span.param).view(-1)[span.start : span.stop]
+        return self.all([span.param])[0].view(-1)[span.start : span.stop]
 
     def _stage(self, bucket: Bucket, transport: Pairwise | Native) -> None:
         """Shares a bucket that may take memory of its own, of which only so much is under way."""
@@ -117,7 +121,7 @@ class Weights:
         addresses = list(map(Tensor.data_ptr, tensors))
         known, views = self._layout.flat_views.get(bucket.number, ([], []))
         if not contiguous or addresses != known:
-            views = [self.data(span.param).view(-1) for span in bucket.spans]
+            views = [data.view(-1) for data in self.all([span.param for span in bucket.spans])]
             # Making views costs as much as copying small tensors. But kept views would pin an
             # accelerator's memory after the model has been moved off it.
             if contiguous and tensors[0].is_cpu:
@@ -126,4 +130,5 @@ class Weights:
 
 
 def _unpack(flat: Tensor, bucket: Bucket, views: list[Tensor]) -> None:
-    torch.split_with_sizes_copy(flat, [span.stop for span in bucket.spans], out=views)
+    sizes = [span.stop for span in bucket.spans]
+    torch.split_with_sizes_copy(flat[: bucket.numel], sizes, out=views)

@@ -1,8 +1,8 @@
 """The gate: ranks meet before each joint operation, and compare what they are about to do.
 
 Messages pair up by position, so ranks that disagree would hang or mix unrelated data. A meeting
-has one size whatever it is for, so it always pairs up. Exchanges of other sizes (`union`, `total`,
-`share`) are safe only after one.
+fits one receive buffer whatever it is for, so it always pairs up. Exchanges of other sizes
+(`union`, `total`, `share`) are safe only after one.
 """
 
 import enum
@@ -11,7 +11,7 @@ import json
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from .link import GATE_TAG, Link, Worker, host_bytes, to_bytes, to_tensor
 from .watch import BYSTANDER_SECONDS, Status, Watch
 
 SLOTS = 256  # members are flagged by their number modulo this
+PAYLOAD_BYTES = 1 << 16  # the most that can ride along with a meeting
 
 
 class Point(enum.Enum):
@@ -31,6 +32,7 @@ class Point(enum.Enum):
     BACKWARD = "a backward pass"
     BACKWARD_END = "the end of a backward pass"
     STEP = "step()"
+    DDP_REBUILD = "the second forward pass of DistributedDataParallel"
     REPAIR = "the first backward pass or step() after a change"
     ADD_GROUP = "add_param_group()"
     LOAD_STATE = "load_state_dict()"
@@ -47,6 +49,23 @@ class Meeting(NamedTuple):
     flags: int  # the union over the ranks
     agreed: tuple[bool, ...]  # for each digest, whether all ranks gave the same
     followers: bool  # whether some rank has run out of inputs under Join
+    payload: bytes = b""  # the union over the ranks
+
+
+class _Header(NamedTuple):
+    """What a rank brings to a meeting, or the bitwise union of what all brought."""
+
+    claim: bytes = b""  # the point, the member and two digests
+    complement: bytes = b""  # a bit that is set in both unions is a disagreement
+    flags: bytes = b""
+    repairs: bytes = b""
+    follower: bool = False
+    repeated: bool = False  # this meeting was interrupted by a repair
+    payload: bytes = b""
+
+    def agreed(self) -> tuple[bool, ...]:
+        pairs = zip(_CLAIM.unpack(self.claim), _CLAIM.unpack(self.complement))
+        return tuple([not one & zero for one, zero in pairs])
 
 
 class Ticket(NamedTuple):
@@ -54,13 +73,21 @@ class Ticket(NamedTuple):
 
     point: Point | None
     member: int
-    header: bytes
-    future: "Future[bytes]"
+    header: _Header
+    future: "Future[_Header]"
+
+    def is_uneventful(self) -> bool:
+        """Whether all came at once, with no flags and the same first digest. For worker threads."""
+        union = self.future.result()
+        events = any(union.flags + union.repairs) or union.follower or union.repeated
+        return not events and all(union.agreed()[:3])
 
 
 _POINTS = list(Point)
-_CLAIM = struct.Struct("<BIQQ")  # the point, the member and two digests
+_CLAIM = struct.Struct("<BIQQ")
 _MASK = SLOTS // 8
+_HEADER = struct.Struct(f"<{_CLAIM.size}s{_CLAIM.size}s{_MASK}s{_MASK}s??")
+_INVERTED = bytes(range(255, -1, -1))
 
 
 def digest(value: Any) -> int:
@@ -72,6 +99,7 @@ class Gate:
         self.steps = 0  # for messages only
         self.worker = Worker("gate")
         self._link, self._watch, self._repair = link, watch, repair
+        self._inbox = host_bytes(8 + _HEADER.size + PAYLOAD_BYTES)
 
     def meet(
         self,
@@ -79,9 +107,10 @@ class Gate:
         member: int = 0,
         flags: int = 0,
         digests: tuple[int, int] = (0, 0),
+        payload: bytes = b"",
     ) -> Meeting:
         """Waits for all ranks. A point of None follows whatever the others do."""
-        meeting = self.leave(self.enter(point, member, flags, digests))
+        meeting = self.leave(self.enter(point, member, flags, digests, payload))
         assert meeting is not None
         return meeting
 
@@ -91,13 +120,13 @@ class Gate:
         member: int = 0,
         flags: int = 0,
         digests: tuple[int, int] = (0, 0),
+        payload: bytes = b"",
     ) -> Ticket:
-        # Each claim travels with its complement: a bit set in both unions is a disagreement.
-        claim = bytes(2 * _CLAIM.size)
+        header = _Header(flags=flags.to_bytes(_MASK, "little"), follower=True, payload=payload)
         if point is not None:
             claim = _CLAIM.pack(_POINTS.index(point), member, *digests)
-            claim += bytes(byte ^ 0xFF for byte in claim)
-        header = claim + flags.to_bytes(_MASK, "little") + bytes(_MASK) + bytes([point is None])
+            complement = claim.translate(_INVERTED)
+            header = header._replace(claim=claim, complement=complement, follower=False)
         return self._post(point, member, header)
 
     def leave(
@@ -110,21 +139,21 @@ class Gate:
             if header is None:
                 return None
             self._watch.passed_gate()
-            repairs = int.from_bytes(header[-1 - _MASK : -1], "little")
+            repairs = int.from_bytes(header.repairs, "little")
             if not repairs:
                 return self._read(ticket, header)
             self._repair(repairs)
             if ticket.point is Point.REPAIR:
                 return Meeting(Point.REPAIR, ticket.member, 0, (), False)
-            ticket = self._post(ticket.point, ticket.member, ticket.header)
+            ticket = self._post(ticket.point, ticket.member, ticket.header._replace(repeated=True))
 
-    def request_repair(self, member: int) -> None:
-        """Has all ranks repair a member, at whichever meeting each comes to next.
+    def request_repair(self, members: Iterable[int]) -> None:
+        """Has all ranks repair some members, at whichever meeting each comes to next.
 
-        A rank whose backward never reaches that optimizer could not know of the need.
+        A rank whose backward never reaches such an optimizer could not know of the need.
         """
-        wish = (1 << member % SLOTS).to_bytes(_MASK, "little")
-        self.leave(self._post(Point.REPAIR, member, bytes(2 * _CLAIM.size + _MASK) + wish + b"\0"))
+        wish = sum({1 << member % SLOTS for member in members}).to_bytes(_MASK, "little")
+        self.leave(self._post(Point.REPAIR, 0, _Header(repairs=wish)))
 
     def union(self, data: bytes, awaited: str) -> bytes:
         return self._wait(self.worker.submit(self._union, data), awaited)
@@ -149,9 +178,14 @@ class Gate:
             return None
         return next((r, p) for r, p in enumerate(self.share(problem, awaited)) if p is not None)
 
-    def _post(self, point: Point | None, member: int, header: bytes) -> Ticket:
+    def _post(self, point: Point | None, member: int, header: _Header) -> Ticket:
         self._watch.check()
-        return Ticket(point, member, header, self.worker.submit(self._union, header))
+        return Ticket(point, member, header, self.worker.submit(self._combine, header))
+
+    def _combine(self, header: _Header) -> _Header:
+        mine = _HEADER.pack(*header[:-1]) + header.payload
+        union = self._link.union(GATE_TAG, mine, self._inbox)
+        return _Header._make((*_HEADER.unpack_from(union), union[_HEADER.size :]))
 
     def _wait(
         self, future: "Future[Any]", awaited: str, give_up: Callable[[Status], bool] | None = None
@@ -159,13 +193,13 @@ class Gate:
         with self._watch.together(awaited):
             return self._watch.wait(future, awaited, give_up)
 
-    def _read(self, ticket: Ticket, header: bytes) -> Meeting:
-        ones, zeros = _CLAIM.unpack_from(header), _CLAIM.unpack_from(header, _CLAIM.size)
-        agreed = tuple(not one & zero for one, zero in zip(ones, zeros))
+    def _read(self, ticket: Ticket, union: _Header) -> Meeting:
+        agreed = union.agreed()
         if not all(agreed[:2]):
             raise self._out_of_step(ticket)
-        flags = int.from_bytes(header[2 * _CLAIM.size :][:_MASK], "little")
-        return Meeting(_POINTS[ones[0]], ones[1], flags, agreed[2:], bool(header[-1]))
+        point, member, *_ = _CLAIM.unpack(union.claim)
+        flags = int.from_bytes(union.flags, "little")
+        return Meeting(_POINTS[point], member, flags, agreed[2:], union.follower, union.payload)
 
     def _out_of_step(self, ticket: Ticket) -> RuntimeError:
         place = ticket.point.value if ticket.point else "Join, out of inputs"

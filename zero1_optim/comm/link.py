@@ -108,21 +108,42 @@ class Link:
 
     def combine(self, tag: int, tensor: Tensor, op: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """All-reduces a small tensor in about log2(size) rounds, to the same bits on every rank."""
+        return self._all_reduce(tag, tensor, torch.empty_like(tensor), op)
+
+    def union(self, tag: int, data: bytes, inbox: Tensor) -> bytes:
+        """The bitwise union of bytes whose lengths may differ. ``inbox`` takes 8 more than any."""
+
+        def unpack(message: Tensor) -> bytes:
+            array = message.numpy()
+            return array[8 : 8 + int.from_bytes(array[:8], "little")].tobytes()
+
+        def pack(data: bytes) -> Tensor:
+            return to_tensor(len(data).to_bytes(8, "little") + data)
+
+        def merge(*messages: Tensor) -> Tensor:
+            one, other = map(unpack, messages)
+            bits = int.from_bytes(one, "little") | int.from_bytes(other, "little")
+            return pack(bits.to_bytes(max(len(one), len(other)), "little"))
+
+        return unpack(self._all_reduce(tag, pack(data), inbox, merge))
+
+    def _all_reduce(
+        self, tag: int, mine: Tensor, other: Tensor, op: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         core = 1 << (self.size.bit_length() - 1)  # the ranks beyond it go through a partner
-        other = torch.empty_like(tensor)
         if self.rank >= core:
-            self.exchange(tag, [(self.rank - core, tensor)], [(self.rank - core, other)])
+            self.exchange(tag, [(self.rank - core, mine)], [(self.rank - core, other)])
             return other
         guests = range(self.rank + core, self.size, core)
         for guest in guests:
             self.exchange(tag, receives=[(guest, other)])
-            tensor = op(tensor, other)
+            mine = op(mine, other)
         for bit in range(core.bit_length() - 1):
             partner = self.rank ^ (1 << bit)
-            self.exchange(tag, [(partner, tensor)], [(partner, other)])
-            tensor = op(tensor, other)
-        self.exchange(tag, [(guest, tensor) for guest in guests])
-        return tensor
+            self.exchange(tag, [(partner, mine)], [(partner, other)])
+            mine = op(mine, other)
+        self.exchange(tag, [(guest, mine) for guest in guests])
+        return mine
 
     def close(self) -> None:
         """Closes every connection, which ends the waits on them here and on the peers."""
@@ -133,8 +154,8 @@ class Link:
                 work.wait(timedelta(milliseconds=1))
 
 
-def host_bytes(count: int) -> Tensor:
-    return torch.empty(count, dtype=torch.uint8, device="cpu")
+def host_bytes(count: int, pinned: bool = False) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
 
 def to_tensor(data: bytes) -> Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -26,6 +27,7 @@ from .link import (
 )
 
 NOTICE_BYTES = 8192
+CHUNK_BYTES = 1 << 22
 MAX_ITEMS = 512  # parameter numbers that are sure to fit one notice
 
 Service = Callable[..., contextlib.AbstractContextManager[Any]]
@@ -44,28 +46,44 @@ class HostCopier:
     """Copies accelerator tensors to the host for the responder.
 
     The device's own stream may be stuck behind a collective that waits for the very rank that
-    asks. So copies run on a stream that waits only for the last `mark`. They still stall while
-    the training thread waits for that collective inside a call that holds the driver's lock.
+    asks. So copies run on a stream that waits only for the last `mark`. The training thread may
+    also wait for that collective in a call that holds a lock of the driver. Making a stream, and
+    allocating or copying to pageable memory, can need that lock, so the responder does neither.
     """
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
+        self._staging: Tensor | None = None
+
+    def connect(self, device: torch.device) -> None:
+        if device.type != "cpu" and device not in self._streams:
+            self._streams[device] = stream_apart(device)
+            if self._staging is None:
+                with torch.inference_mode(False):
+                    self._staging = host_bytes(CHUNK_BYTES, pinned=True)
 
     def mark(self, devices: Iterable[torch.device]) -> None:
-        for device in devices:
-            if device.type not in ("cpu", "meta"):
-                if device not in self._streams:
-                    self._streams[device] = stream_apart(device)
-                current = torch.get_device_module(device).current_stream(device)
-                self._streams[device].wait_stream(current)
+        for device in self._streams.keys() & devices:
+            current = torch.get_device_module(device).current_stream(device)
+            self._streams[device].wait_stream(current)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        if tensor.device not in self._streams:
-            return tensor.cpu().contiguous()
+    def chunks(self, tensor: Tensor) -> Iterator[Tensor]:
+        """A tensor's bytes on the host. Each chunk is overwritten by the next."""
+        if self._staging is None or tensor.device not in self._streams:
+            yield from _chunks(tensor.cpu())
+            return
         module = torch.get_device_module(tensor.device)
         module.set_device(tensor.device)  # else leaving the stream would touch device 0
         with module.stream(self._streams[tensor.device]):
-            return tensor.cpu().contiguous()
+            for chunk in _chunks(tensor):
+                yield self._staging[: len(chunk)].copy_(chunk)
+
+
+def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    if not tensor.numel():
+        return ()
+    flat = tensor.resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).split(CHUNK_BYTES)
 
 
 class SideChannel:
@@ -76,7 +94,8 @@ class SideChannel:
         self.services: dict[str, Service] = {}  # each yields its answer, and may lock meanwhile
         self.copier = HostCopier()
         self.worker = Worker("side")
-        self.sending: int | None = None  # the peer whose answer has begun to arrive
+        # The peer whose answer has begun to arrive, and when its latest part did.
+        self.sending: tuple[int, float] | None = None
         self._link = link
         self._open = True
         # gloo drops a send whose work object dies. Few notices to one peer are ever under way.
@@ -128,8 +147,10 @@ class SideChannel:
             raise Refusal(reply["refusal"])
         tensors: list[Tensor] = []
         value = codec.decode(reply["value"], tensors)
-        self.sending = peer
-        self._link.exchange(REPLY_TAG, receives=[(peer, tensor) for tensor in tensors])
+        chunks = [(peer, chunk) for tensor in tensors for chunk in _chunks(tensor)]
+        for message in self._link.post(REPLY_TAG, receives=chunks):
+            self.sending = peer, time.monotonic()
+            self._link.finish([message])
         self.sending = None
         return value
 
@@ -159,7 +180,8 @@ class SideChannel:
             length = torch.tensor([len(header)])
             self._link.exchange(REPLY_TAG, [(sender, length), (sender, header)])
             for tensor in tensors:
-                self._link.exchange(REPLY_TAG, [(sender, self.copier.copy(tensor))])
+                for chunk in self.copier.chunks(tensor):
+                    self._link.exchange(REPLY_TAG, [(sender, chunk)])
 
 
 @contextlib.contextmanager

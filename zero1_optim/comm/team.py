@@ -13,13 +13,16 @@ import threading
 import time
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from .. import _torch
+from .communicators import Communicators
 from .gate import SLOTS, Gate, Meeting, Point
 from .link import Link
 from .side import SideChannel
@@ -31,11 +34,19 @@ _teams: "weakref.WeakKeyDictionary[dist.ProcessGroup, Team]" = weakref.WeakKeyDi
 
 
 class Member(Protocol):
-    def repair(self) -> None:
-        """Brings the member back in step with its peers. All ranks call this together."""
+    closed: bool
 
-    def finish_round(self) -> None:
-        """Completes the averaging of a backward pass. All ranks call this together."""
+    def repair(self, members: list[Any]) -> None:
+        """Brings some members, this one first, back in step. All ranks call this together."""
+
+    def forecast(self) -> tuple[Any, bytes]:
+        """What the running backward pass will average on an accelerator."""
+
+    def broken(self) -> Any:
+        """The round of a backward pass that raised."""
+
+    def ending_round(self) -> AbstractContextManager[Any]:
+        """The round of averaging to complete. All ranks call this together."""
 
     def begin_following(self) -> None:
         """This rank has run out of inputs, under Join."""
@@ -104,6 +115,7 @@ class Team:
         self.side = SideChannel(self.link)
         self.watch = Watch(self.link, self.side, group)
         self.gate = Gate(self.link, self.watch, self._repair)
+        self.communicators = Communicators(self.store, self.gate, f"{group.group_name}/{number}")
         self._drops: Counter[int] = Counter()
         self._ended = False
         self.side.handlers.update(drop=self._on_drop, release=self._on_release, end=self._on_end)
@@ -129,8 +141,8 @@ class Team:
             self.side.join(0 if self.watch.failure else seconds)
 
     def _repair(self, flags: int) -> None:
-        for member in self.flagged(flags):
-            member.repair()
+        if members := self.flagged(flags):
+            members[0].repair(members)
 
     def _announce_drop(self, number: int) -> None:
         if self.watch.failure is not None:  # no peer can be counted on any more
@@ -199,7 +211,14 @@ class Team:
         for member in list(self.members.values()):
             member.release()
         self.members.clear()
+        if self.watch.failure is None:  # else they may hold a collective that never ends
+            self.communicators.park()
         self._at_exit.cancel()
+
+
+def in_order(teams: Iterable[Team]) -> list[Team]:
+    """The same order on every rank."""
+    return sorted(teams, key=lambda team: (team.watch.ranks, team.number))
 
 
 def _crashing() -> bool:

@@ -4,12 +4,12 @@ gloo's own reduce-scatter is an all-reduce in disguise: twice the bytes of the p
 """
 
 import concurrent.futures
+import contextlib
 import functools
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,9 @@ from torch import Tensor
 from .. import _torch
 from ..plan import Bucket
 from .link import FIRST_MEMBER_TAG, Posted, Worker, host_bytes, private_gloo
-from .nccl import Communicator
 from .team import Team
+
+T = TypeVar("T")
 
 PAIRWISE_DEVICES: tuple[str, ...] = ("cpu",)
 
@@ -80,27 +81,46 @@ class Transfer:
 
 
 class _Collective(Transfer):
+    """gloo's work blocks the host, so a worker waits for it. NCCL's only orders streams."""
+
     def __init__(
-        self, team: Team, awaited: str, work: Any, waiter: Worker | None, then: Callable[[], None]
+        self,
+        team: Team,
+        awaited: str,
+        work: Any,
+        waiter: Worker | None,
+        device: torch.device,
+        then: Callable[[], None],
     ) -> None:
-        # gloo's work blocks the host and cannot be polled; NCCL's only orders streams.
         super().__init__(team, awaited, waiter, work.wait)
         self._work, self._then = work, _in_this_mode(then)
-
-    def arrived(self, seconds: float) -> bool:
-        if self._worker is not None:
-            return super().arrived(seconds)
-        deadline = time.monotonic() + seconds
-        while not (done := self._work.is_completed()) and time.monotonic() < deadline:
-            time.sleep(5e-5)
-        return done
+        self._stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
 
     def finish(self) -> None:
         if self._work is not None:
             super().finish()
-            self._work.wait()
-            self._then()
-            self._work, self._job, self._then = None, None, _nothing
+            with _back_on(self._stream):
+                self._work.wait()
+                self._then()
+                self._work, self._job, self._then = None, None, _nothing
+
+
+@contextlib.contextmanager
+def _back_on(stream: torch.Stream | None) -> Iterator[None]:
+    """Works on the stream that launched a collective, and then has the current one wait for it.
+
+    Its buffers go back to that stream's pool, so that is the one which must have waited.
+    """
+    current = None if stream is None else torch.accelerator.current_stream(stream.device)
+    if stream is None or current is None or stream == current:
+        yield
+        return
+    torch.accelerator.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.accelerator.set_stream(current)
+    current.wait_stream(stream)
 
 
 class Pairwise:
@@ -119,6 +139,9 @@ class Pairwise:
         """
         if self._newest is not None:
             self._newest.hand_over()
+
+    def padding(self, bucket: Bucket) -> int:
+        return 0
 
     def reduce_scatter(self, wave: Sequence[Summand]) -> list[Transfer]:
         """A transfer for each bucket. Here they are all the same one, which costs less."""
@@ -173,6 +196,10 @@ class Native:
         self._reduce_scatter, self._all_gather = _torch.single_tensor_collectives(backend)
         self._rank, self._size = team.link.rank, team.link.size
 
+    def padding(self, bucket: Bucket) -> int:
+        """The elements that make the shards equal. A caller who packs them spares a copy."""
+        return bucket.shard_numel * self._size - bucket.numel if bucket.owner is None else 0
+
     def reduce_scatter(self, wave: Sequence[Summand]) -> list[Transfer]:
         return [self._reduce(bucket, flat, land) for bucket, flat, land, _ in wave]
 
@@ -187,13 +214,13 @@ class Native:
             options.rootRank = bucket.owner
             work = self._backend.reduce([_real(total)], options)
         start, stop = bucket.bounds(self._rank)
-        return self._track(work, "gradients", lambda: land(total[: stop - start], factor))
+        return self._track(work, "gradients", flat, lambda: land(total[: stop - start], factor))
 
     def all_reduce(self, flat: Tensor, land: Land) -> Transfer:
         """Sums ``flat``, which it may overwrite."""
         flat, factor = self._headroom(flat)
         work = self._backend.allreduce([_real(flat)])
-        return self._track(work, "gradients", lambda: land(flat, factor))
+        return self._track(work, "gradients", flat, lambda: land(flat, factor))
 
     def all_gather(
         self, bucket: Bucket, flat: Tensor, then: Callable[[], None] = _nothing
@@ -202,20 +229,20 @@ class Native:
             options = dist.BroadcastOptions()
             options.rootRank = bucket.owner
             work = self._start(self._backend.broadcast, [flat.view(torch.uint8)], options)
-            return self._track(work, "parameters", then)
+            return self._track(work, "parameters", flat, then)
         padded = self._padded(bucket, flat)
         raw = padded.view(torch.uint8)  # every backend can move bytes
 
         def unpad() -> None:
             if padded is not flat:
-                flat.copy_(padded[: bucket.numel])
+                flat.copy_(padded[: len(flat)])
             then()
 
         work = self._start(self._all_gather, raw, raw.chunk(self._size)[self._rank])
-        return self._track(work, "parameters", unpad)
+        return self._track(work, "parameters", flat, unpad)
 
     def total(self, tensor: Tensor) -> Tensor:
-        self._track(self._backend.allreduce([tensor]), "gradient norms", _nothing).finish()
+        self._track(self._backend.allreduce([tensor]), "gradient norms", tensor, _nothing).finish()
         return tensor
 
     def _headroom(self, flat: Tensor) -> tuple[Tensor, float]:
@@ -224,15 +251,16 @@ class Native:
         return flat, 1.0
 
     def _padded(self, bucket: Bucket, flat: Tensor) -> Tensor:
-        padding = bucket.shard_numel * self._size - bucket.numel
+        padding = bucket.shard_numel * self._size - len(flat)
         return torch.cat([flat, flat.new_zeros(padding)]) if padding else flat
 
     def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
         """For work that may go on after the step, and so after a profile has ended."""
         return collective(*args) if self._waiter is None else _torch.unprofiled(collective, *args)
 
-    def _track(self, work: Any, what: str, then: Callable[[], None]) -> Transfer:
-        return _Collective(self._team, f"the exchange of {what}", work, self._waiter, then)
+    def _track(self, work: Any, what: str, tensor: Tensor, then: Callable[[], None]) -> Transfer:
+        awaited = f"the exchange of {what}"
+        return _Collective(self._team, awaited, work, self._waiter, tensor.device, then)
 
 
 def _shards(bucket: Bucket, flat: Tensor, ranks: list[int]) -> list[tuple[int, Tensor]]:
@@ -255,9 +283,9 @@ def _real(flat: Tensor) -> Tensor:
 
 
 class Transports:
-    """One optimizer's transports. They share no queue with the user's or another optimizer's.
+    """One optimizer's transports. They share no queue with the user's.
 
-    Ranks whose graphs differ start our buckets and those other collectives in different orders.
+    On the CPU and over gloo they share none with another optimizer's either.
     """
 
     def __init__(self, team: Team, member: int, timeout: timedelta) -> None:
@@ -267,7 +295,6 @@ class Transports:
         self._tag = FIRST_MEMBER_TAG + 3 * member
         self._pairwise = Pairwise(team, self._worker, self._tag + 1)
         self._native: dict[str, Native] = {}
-        self._communicators: list[Communicator] = []
 
     def connect(self, group: dist.ProcessGroup, device: torch.device, all_reduce: bool) -> None:
         """Makes what a device's tensors need. All ranks call this together."""
@@ -283,14 +310,12 @@ class Transports:
                 f"the process group has no backend for parameters on {device.type}; create it "
                 "with one, or move the model"
             )
-        key = f"{self._member}/{device.type}"
-        backend: Any = group
         if name == "gloo":
-            store = dist.PrefixStore(key, self.team.store)
+            store = dist.PrefixStore(f"{self._member}/{device.type}", self.team.store)
             backend = private_gloo(store, group.rank(), group.size(), self._timeout)
-        elif name == "nccl":
-            self._communicators.append(Communicator.acquire(self.team, key, device, self._timeout))
-            backend = self._communicators[-1].backend
+        else:
+            backend = self.team.communicators.backend(group, device, self._timeout)
+        self.team.side.copier.connect(device)
         waiter = self._worker if name == "gloo" else None
         self._native[device.type] = Native(self.team, backend, name, waiter)
 
@@ -306,22 +331,20 @@ class Transports:
             return Native(self.team, self.team.link.gloo, "gloo", self._worker)
         return self._native[device.type]
 
-    def start_total(self, tensor: Tensor) -> "Future[Tensor]":
-        """Sums a small host tensor, ahead of every bucket that is started later."""
-        return self._worker.submit(self.team.link.combine, self._tag, tensor, torch.add)
+    def ahead_of_buckets(self, job: Callable[[], T]) -> "Future[T]":
+        """Runs a job before any bucket that is started later can land."""
+        return self._worker.submit(job)
+
+    def host_total(self, values: list[float]) -> list[float]:
+        """Sums over the ranks. Only for a job that runs `ahead_of_buckets`."""
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        return self.team.link.combine(self._tag, tensor, torch.add).tolist()
 
     def idle(self) -> "Future[None]":
         self._pairwise.hand_over()
         return self._worker.submit(_nothing)
 
-    def destroy_communicators(self) -> None:
-        """All ranks call this together."""
-        while self._communicators:
-            self._communicators.pop().destroy()
-
     def close(self) -> None:
         self._pairwise.hand_over()  # gloo may still be using the last wave's buffers
         self._worker.stop()
-        while self._communicators:
-            self._communicators.pop().park()
         self._native.clear()

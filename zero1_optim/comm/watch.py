@@ -22,7 +22,7 @@ Status = dict[str, Any]
 _POLL_SECONDS = 0.1
 _PING_SECONDS = 1.0
 _STUCK_PINGS = 4
-_STALL_SECONDS = 60.0  # before a warning about an answer that has stopped
+_STALL_SECONDS = 50.0  # for which an answer may stand still
 _LAST_SECONDS = 10.0  # for a wait that has outlived the last member
 # A rank that fails by itself should be the first that the launcher sees go, and reports.
 BYSTANDER_SECONDS = 1.0
@@ -128,23 +128,27 @@ class Watch:
             for backend, count in theirs.items()
         )
 
+    def may_wait_for_us(self, status: Status) -> bool:
+        """Whether a peer is inside a collective that, for all we can tell, needs this rank."""
+        return status["with us"] and (not any(status["inside"]) or self.waits_for_us(status))
+
     def _wait(
         self, future: "Future[T]", awaited: str, give_up: Callable[[Status], bool] | None
     ) -> T | None:
         pinged = time.monotonic()
         deadline, stuck = pinged + self.timeout_seconds, 0
         roll_call = deadline - min(_PING_SECONDS, self.timeout_seconds / 2)
-        warning, called = pinged + _STALL_SECONDS, False
+        called = False
         while True:
             with contextlib.suppress(concurrent.futures.TimeoutError):
                 return future.result(min(_POLL_SECONDS, max(deadline - time.monotonic(), 0)))
             self.check()
             now = time.monotonic()
+            sending = self._side.sending
+            if sending and (now >= deadline or now >= sending[1] + _STALL_SECONDS):
+                raise self.fail(self._explain_stall(awaited, sending[0]))
             if now >= deadline:
-                raise self.fail(self._explain_stall(awaited) or self._explain_timeout(awaited))
-            if now >= warning and (stall := self._explain_stall(awaited)):
-                _log.warning(stall)
-                warning = deadline
+                raise self.fail(self._explain_timeout(awaited))
             if now >= roll_call and not called:  # so that the error can say who is where
                 self._statuses, called = {}, True
                 self._ping(self._link.peers)
@@ -191,9 +195,7 @@ class Watch:
             "to ShardedOptimizer"
         )
 
-    def _explain_stall(self, awaited: str) -> str | None:
-        if (peer := self._side.sending) is None:
-            return None
+    def _explain_stall(self, awaited: str, peer: int) -> str:
         return (
             f"{self.name([peer])} began to send {awaited} to {self.name([self._link.rank])} and "
             "has not finished. CUDA can block a whole process that waits for a collective, so on "
@@ -224,6 +226,7 @@ class Watch:
             "following": self.following,
             "started": self._started_since_gate(),
             "call": call,
+            "with us": call is not None and _has_rank(group, self.ranks[sender]),
             "inside": [call is not None and group is watched() for watched in self._groups],
         }
         self._side.notify([sender], "status", status=status)
@@ -249,3 +252,10 @@ def _blocking_call() -> tuple[str | None, Any]:
     local = frame.f_locals
     of_ddp = getattr(local.get("self"), "process_group", None) or local.get("process_group")
     return frame.f_code.co_name, local.get("group") or of_ddp or dist.group.WORLD
+
+
+def _has_rank(group: Any, rank: int) -> bool:
+    try:
+        return rank in dist.get_process_group_ranks(group)
+    except (KeyError, ValueError, TypeError):  # not a group that torch knows
+        return True

@@ -1,12 +1,15 @@
 """Decides, for each backward pass, who averages which of an optimizer's gradients."""
 
-import functools
+import contextlib
 import gc
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from .. import _torch
+from ..comm.gate import Point
+from ..comm.team import in_order
 from ..comm.watch import name_ranks
 from ..options import Options
 from ..parameters import Parameters
@@ -14,8 +17,9 @@ from . import ddp
 from .backward import Backward, lock
 from .ddp import Intent
 from .hooks import Hooks
+from .pace import Pace
 from .reductions import AllReduce, ReduceScatter
-from .round import Reducer, Round
+from .round import Reducer, Round, finish
 from .store import UNFINISHED
 from .tensor import ShardedGradient, fetch, plain, unfetched
 from .tied import TiedEmbeddings
@@ -52,6 +56,23 @@ def _taking() -> set[int]:
     return set().union(*(averager.hooks.params for averager in explicit))
 
 
+def _meet_before_rebuild(wrapper: ddp.Wrapper) -> None:
+    """DDP is about to wait for a broadcast in a call that blocks other threads' use of CUDA.
+
+    A peer that is still reading this rank's state, as after the first step, would get no answer.
+    """
+    Backward.settle()
+    teams = {
+        averager.reducer.transports.team
+        for averager in _averagers
+        if averager.reducer is not None
+        and not averager.reducer.store.layout.on_cpu
+        and not wrapper.covered.isdisjoint(averager.hooks.params)
+    }
+    for team in in_order(teams):
+        team.gate.meet(Point.DDP_REBUILD)
+
+
 class Averager:
     def __init__(self, owner: Owner, options: Options) -> None:
         self.options = options
@@ -85,7 +106,7 @@ class Averager:
         with lock:
             if self not in _averagers:
                 _averagers.append(self)
-                ddp.watch(_taking, collect_garbage_optimizers)
+                ddp.watch(_taking, collect_garbage_optimizers, _meet_before_rebuild)
             for key in self.hooks.params.keys() - params.numbers.keys():
                 self.hooks.remove(key)
             new = [p for p in params.tensors if id(p) not in self.hooks.params]
@@ -160,7 +181,7 @@ class Averager:
             self._touched.add(id(param))
             round_ = self.round
             if round_ is not None:
-                if self._entered is not param and isinstance(round_, ReduceScatter):
+                if self._entered is not param and self._hears_nodes:
                     self.hooks.add_before(param)
                 try:
                     round_.arrive(round_.params.numbers.get(id(param), -1), param)
@@ -172,12 +193,12 @@ class Averager:
     def _join_pass(self, param: Tensor) -> None:
         with lock:
             if self._backward is None or self._backward.callback() is None:
-                self._begin()
+                self._begin(param)
             self._touched.add(id(param))
 
     # A backward pass.
 
-    def _begin(self) -> None:
+    def _begin(self, first: Tensor) -> None:
         backward = Backward.running()
         self.check_finished()
         self._backward, self._quiet, self._settled = backward, False, set()
@@ -187,7 +208,7 @@ class Averager:
             self._owner.prepare()  # connecting also finds the wrappers that were made by copying
         self._wrappers = [(w, w.intent) for w in ddp.wrappers(self.hooks.params)]
         intents = {intent for _, intent in self._wrappers}
-        ours, held = self._divide(intents)
+        ours, held = self._divide(self._wrappers)
         if ours and _torch.in_compiled_autograd():
             raise RuntimeError(
                 "compiled autograd does not tell when backward ends, so ShardedOptimizer cannot "
@@ -203,17 +224,31 @@ class Averager:
         team = self.reducer.transports.team
         self._check_wrappers(team.watch.ranks)
         self._owner.notify_join()
-        backward.announce(team, self._owner.number, self)
         self._quiet = not ours and len(self._wrappers) == 1 and not self.no_sync
         if ours:
-            self.round = self._open(*self._divide(intents))
+            self.round = self._open(*self._divide(self._wrappers))
+        number = self._owner.params.numbers.get(id(first), -1)
+        backward.announce(team, self._owner.number, self, number)
 
-    def _divide(self, intents: set[Intent]) -> tuple[set[int], set[int]]:
+    @property
+    def _hears_nodes(self) -> bool:
+        return isinstance(self.round, ReduceScatter) or not self._owner.params.on_cpu
+
+    def forecast(self) -> tuple[Reducer | None, bytes]:
+        """On an accelerator, which of the parameters that we will average this pass reaches."""
+        if self.reducer is None or self.reducer.store.layout.on_cpu:
+            return None, b""
+        ours, _ = self._divide([(w, w.intent) for w in ddp.wrappers(self.hooks.params)])
+        keys = [key for key in self._owner.params.numbers if key in ours]
+        return (self.reducer, self.hooks.reached(keys)) if keys else (None, b"")
+
+    def _divide(self, wrappers: list[tuple[ddp.Wrapper, Intent]]) -> tuple[set[int], set[int]]:
         """The parameters that we average in this pass, and those of them that DDP may write to."""
+        intents = {intent for _, intent in wrappers}
         if self.no_sync or self.options.grad_sync == "external" or intents == {Intent.LOCAL}:
             return set(), set()
         ours, held = set(self.hooks.params), set[int]()
-        for wrapper, intent in self._wrappers:
+        for wrapper, intent in wrappers:
             if intent is Intent.UNKNOWN:  # averaging again after DDP is harmless
                 held |= wrapper.covered
             elif intent is not Intent.TAKEN:
@@ -225,21 +260,18 @@ class Averager:
 
     def _open(self, ours: set[int], held: set[int], following: bool = False) -> Round:
         assert self.reducer is not None
-        team, numbers = self.reducer.transports.team, self.reducer.store.layout.params.numbers
-        backward = self._backward
-        # In a step, or under Join, there is no pass to wait for.
-        await_peers = functools.partial(backward.await_peers, team, True) if backward else _no_wait
+        numbers = self.reducer.store.layout.params.numbers
         kind = AllReduce if self.options.grad_sync == "all_reduce" else ReduceScatter
-        ours_, held_ = {numbers[k] for k in ours}, {numbers[k] for k in held}
-        return kind(self.reducer, ours_, held_, await_peers, following)
-
-    def flush_round(self) -> bool:
-        if self.round is not None:
-            self.round.flush()
-        return self.round is not None
+        return kind(self.reducer, {numbers[k] for k in ours}, {numbers[k] for k in held}, following)
 
     def finish_round(self, following: bool = False) -> None:
-        """Ends the round, or takes part in one that this rank's own pass had no share in."""
+        """Averages outside a backward pass. All ranks call this together."""
+        with self.ending_round(following) as round_:
+            finish([round_])
+
+    @contextlib.contextmanager
+    def ending_round(self, following: bool) -> Iterator[Round]:
+        """The round to finish: this pass's, or one that this rank's own pass had no share in."""
         round_, self.round = self.round, None
         hooked = set() if round_ is None else self._touched
         if round_ is None:
@@ -247,8 +279,8 @@ class Averager:
             for wrapper in ddp.wrappers(ours) if Backward.current else ():
                 ours -= wrapper.covered if wrapper.intent is Intent.DDP else set()
             round_ = self._open(ours, set(), following)
-            round_.flush()
-        round_.finish()
+            round_.start(Pace())
+        yield round_
         tensors = [round_.params.tensors[param] for param in round_.ours]
         self._note_averaged(set(map(id, tensors)))
         # Autograd must not add to a stand-in, also where no pass of this rank has come by yet.
@@ -274,10 +306,12 @@ class Averager:
         self._local -= keys
         self._settled |= keys
 
-    def drain(self) -> None:
-        """Clears the messages of a pass that raised. All ranks call this together."""
-        broken, self.broken = self.broken or self._open(set(), set()), None
-        broken.drain()
+    def broken_round(self) -> Round:
+        """The round of a pass that raised, or an empty one if that pass did not get this far."""
+        if self.broken is None:
+            self.broken = self._open(set(), set())
+            self.broken.start(Pace())
+        return self.broken
 
     def check_finished(self) -> None:
         """Gradients that had left when backward raised are gone, so the user must zero them."""
@@ -323,8 +357,8 @@ class Averager:
                 "building the optimizer"
             )
         numbers = self._owner.params.numbers
-        doubtful = (grads[numbers[key]] for key in numbers.keys() - self._averaged)
-        assigned = any(grad is not None and type(grad) is not ShardedGradient for grad in doubtful)
+        doubtful = {type(grads[numbers[key]]) for key in numbers.keys() - self._averaged}
+        assigned = bool(doubtful - {type(None), ShardedGradient})
         return assigned or any(grads[numbers[k]] is not None for k in self._local & numbers.keys())
 
     def stepped(self) -> None:
@@ -341,10 +375,6 @@ class Averager:
         if mode != "auto" and not any(obstacles):
             return f"{mode}, in place of DistributedDataParallel"
         return "external, by DistributedDataParallel"
-
-
-def _no_wait() -> bool:
-    return True
 
 
 def _make_plain(params: list[Tensor]) -> None:

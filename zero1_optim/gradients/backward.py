@@ -5,21 +5,23 @@ when the pass begins and once when it ends, and then finishes its optimizers in 
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from .. import _torch
-from ..comm.gate import SLOTS, Meeting, Point, Ticket
-from ..comm.team import Team
+from ..comm.gate import PAYLOAD_BYTES, SLOTS, Meeting, Point, Ticket, digest
+from ..comm.team import Team, in_order
+from .pace import Eager, InTurn, Pace
+from .round import Round, finish
 
 lock = threading.RLock()  # autograd runs hooks on one thread for each device
 
 
 class Participant(Protocol):
-    def flush_round(self) -> bool:
-        """Sends what is left of this pass's round. Returns whether there is one."""
+    round: Round | None
 
     def backward_ended(self, failed: bool) -> None: ...
 
@@ -32,6 +34,7 @@ class Backward:
         self._members: dict[Team, dict[int, Participant]] = {}
         self._tickets: dict[Team, Ticket] = {}
         self._meetings: dict[Team, Meeting] = {}
+        self._turns: dict[Team, InTurn] = {}
         self._queue(self._backward_done)
 
     @classmethod
@@ -46,22 +49,53 @@ class Backward:
         """Clears away a pass that raised: autograd has dropped its callback without calling it."""
         backward = cls.current
         if backward is not None and backward.callback() is None:
+            turns = dict(backward._turns)
             backward._end(failed=True)
-            for team in list(backward._tickets):
+            for team in in_order(turns):
                 if team.watch.failure is None:
                     backward.await_peers(team)
+                    with team.watch.together("a backward pass"):
+                        turns[team].abandon(lambda r: r.transports.team.members[r.number].broken())
 
-    def announce(self, team: Team, number: int, participant: Participant) -> None:
-        """Tells the team, without waiting, that this pass averages gradients."""
+    def announce(self, team: Team, number: int, participant: Participant, first: int) -> None:
+        """Tells the team, without waiting, that this pass averages gradients, and starts the round.
+
+        ``first`` is the number of the parameter that the pass reached first.
+        """
+        round_, none_carries = participant.round, None
         if team not in self._members:
-            self._tickets[team] = team.gate.enter(Point.BACKWARD)
+            ticket = self._enter(team, number, round_, first)
+            if round_ is not None and not round_.carries:
+                none_carries = ticket.is_uneventful
         self._members.setdefault(team, {})[number] = participant
+        if round_ is not None:
+            pace: Pace = self._turns[team]
+            if round_.store.layout.on_cpu:
+                pace = Eager(functools.partial(self.await_peers, team, True))
+            round_.start(pace, none_carries)
+
+    def _enter(self, team: Team, number: int, round_: Round | None, first: int) -> Ticket:
+        """The meeting shows whether the first round carries nothing, and the graphs are equal."""
+        expected, graph = [], []
+        for other, member in sorted(team.members.copy().items()):
+            reducer, reached = member.forecast()
+            if reducer is not None and (any(reached) or other == number):
+                expected.append(reducer)
+                graph.append((other, reached))
+        self._turns[team] = InTurn(expected, functools.partial(self._same_graphs, team))
+        eventful = round_ is None or round_.carries
+        digests = number, digest((number, first, graph))
+        self._tickets[team] = team.gate.enter(Point.BACKWARD, 0, eventful, digests)
+        return self._tickets[team]
+
+    def _same_graphs(self, team: Team) -> bool:
+        return self.await_peers(team, True) and self._meetings[team].agreed[1]
 
     def await_peers(self, team: Team, may_give_up: bool = False) -> bool:
         """Waits until all ranks have begun this pass. Returns whether all will send as we do."""
         if team in self._tickets:
-            # A peer inside one of the user's collectives needs this rank to go on first.
-            give_up = (lambda status: bool(status["call"])) if may_give_up else None
+            # A peer inside one of the user's collectives may need this rank to go on first.
+            give_up = team.watch.may_wait_for_us if may_give_up else None
             meeting = team.gate.leave(self._tickets[team], give_up)
             if meeting is None:
                 return False
@@ -80,7 +114,7 @@ class Backward:
             self._resume_after(node)
             return
         with lock, self._ending():
-            for team in self._teams():  # before DDP waits for a rank that may never come
+            for team in in_order(self._members):  # before DDP waits for a rank that may never come
                 self.await_peers(team)
             self._queue(self._ddp_done)  # a callback queued now runs after DDP's own
 
@@ -97,12 +131,25 @@ class Backward:
     @_torch.never_compile_callback
     def _ddp_done(self) -> None:
         with lock, self._ending(), _torch.phase("finish_backward"):
-            for team in self._teams():
+            for team in in_order(self._members):
                 with team.watch.together(Point.BACKWARD_END.value):
-                    members = sorted(self._members[team].items())
-                    flags = {1 << n % SLOTS for n, member in members if member.flush_round()}
-                    finish_rounds(team, team.gate.meet(Point.BACKWARD_END, flags=sum(flags)))
+                    self._finish_team(team)
             self._end(failed=False)
+
+    def _finish_team(self, team: Team) -> None:
+        members = sorted(self._members[team].items())
+        rounds = {number: member.round for number, member in members if member.round is not None}
+        for round_ in rounds.values():
+            round_.pace.flush(round_)
+        # Where all ranks have the same rounds, as they usually do, the reports ride along.
+        reports = b"".join(round_.report() for round_ in rounds.values())
+        payload = reports if len(reports) <= PAYLOAD_BYTES else b""
+        flags = sum({1 << number % SLOTS for number in rounds})
+        meeting = team.gate.meet(Point.BACKWARD_END, 0, flags, (digest([*rounds]), 0), payload)
+        if payload and meeting.agreed[0] and not meeting.followers:
+            _finish([team.members[number] for number in rounds], meeting.payload)
+        else:
+            finish_rounds(team, meeting)
 
     @contextlib.contextmanager
     def _ending(self) -> Any:
@@ -112,17 +159,19 @@ class Backward:
             self._end(failed=True)
             raise
 
-    def _teams(self) -> list[Team]:
-        return sorted(self._members, key=lambda team: (team.watch.ranks, team.number))
-
     def _end(self, failed: bool) -> None:
         Backward.current = None
         for participant in self.participants:
             participant.backward_ended(failed)
         self.participants.clear()
         self._members.clear()
+        self._turns.clear()
 
 
 def finish_rounds(team: Team, meeting: Meeting) -> None:
-    for member in team.flagged(meeting.flags):
-        member.finish_round()
+    _finish(team.flagged(meeting.flags), None)
+
+
+def _finish(members: list[Any], reports: bytes | None) -> None:
+    with contextlib.ExitStack() as stack:
+        finish([stack.enter_context(member.ending_round()) for member in members], reports)

@@ -32,6 +32,9 @@ class Wrapper:
         self.in_forward = False
         self.suppressed = False
         self.warned = False
+        self._found_customised = False
+        self.idle = False  # in a forward pass for which DDP needs no reducer
+        self.own_passes = 0  # backward passes that its present reducer has averaged
         self.handles = [
             ddp.register_forward_pre_hook(_before_forward),
             ddp.register_forward_hook(_after_forward, always_call=True),
@@ -54,9 +57,12 @@ class Wrapper:
         ddp = self.ddp()
         return ddp is not None and _torch.join_config(ddp).enable
 
-    @cached_property
+    @property
     def _customised(self) -> bool:
-        return _torch.ddp_reduces_in_its_own_way(self.ddp())
+        ddp = self.ddp()
+        if not (self._found_customised or isinstance(ddp.reducer, _Absent)):
+            self._found_customised = _torch.ddp_reduces_in_its_own_way(ddp)
+        return self._found_customised
 
     def obstacle(self, taking: set[int]) -> str | None:
         """Why the reduction must stay with DDP, given the parameters that optimizers would take."""
@@ -67,18 +73,65 @@ class Wrapper:
         return "it is under Join" if self.joining else None
 
     def backward_ended(self) -> None:
+        self.own_passes += self.intent is Intent.DDP
         # Lightning's manual optimization runs several backward passes inside one forward.
         if self.intent is not Intent.LOCAL and not self.in_forward:
             self.intent = Intent.UNKNOWN
+
+    def free_buckets(self) -> None:
+        ddp = self.ddp()
+        if not isinstance(ddp.reducer, _Absent):
+            _torch.ddp_drop_reducer(ddp, _Absent(self, "reducer"), _Absent(self, "logger"))
+            self.own_passes = 0
+
+    @_torch.never_compile
+    def restore_buckets(self) -> None:
+        ddp = self.ddp()
+        if not isinstance(ddp.reducer, _Absent):
+            return
+        trainable = {param: param.requires_grad for param in ddp.module.parameters()}
+        try:
+            for param in trainable:  # as they were when DDP was built
+                param.requires_grad = id(param) in self.covered
+            with torch.inference_mode(False), torch.enable_grad():
+                _torch.ddp_make_reducer(ddp)
+        finally:
+            for param, was in trainable.items():
+                param.requires_grad = was
+
+
+class _Absent:
+    """Stands for DDP's reducer or logger while we average, and their buckets would be wasted.
+
+    Whatever needs them brings them back: a forward pass that we do not take over, Join, or a new
+    communication hook. So the wrapper works as before, also after the optimizer has gone.
+    """
+
+    def __init__(self, wrapper: Wrapper, name: str) -> None:
+        self._wrapper, self._name = wrapper, name
+
+    @_torch.never_compile_callback
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if self._wrapper.idle and name == _torch.DDP_REBUILD:
+            return bool  # whose call says that nothing was rebuilt
+        self._wrapper.restore_buckets()
+        return getattr(getattr(self._wrapper.ddp(), self._name), name)
 
 
 _wrappers: "weakref.WeakKeyDictionary[nn.Module, Wrapper]" = weakref.WeakKeyDictionary()
 _registration: list[RemovableHandle] = []
 _new: list[Callable[[], None]] = []  # runs before the next forward pass of any wrapper
 _taking: list[Callable[[], set[int]]] = []
+_on_rebuild: list[Callable[[Wrapper], None]] = []
 
 
-def watch(taking: Callable[[], set[int]], on_new: Callable[[], None]) -> None:
+def watch(
+    taking: Callable[[], set[int]],
+    on_new: Callable[[], None],
+    on_rebuild: Callable[[Wrapper], None],
+) -> None:
     """Starts noticing new wrappers. ``taking`` gives the parameters whose reduction we want."""
 
     @_torch.only_inline  # a forward pass may make modules
@@ -88,7 +141,7 @@ def watch(taking: Callable[[], set[int]], on_new: Callable[[], None]) -> None:
             _new[:] = [on_new]  # not from here: it may remove this hook, while torch iterates
 
     if not _registration:
-        _taking[:] = [taking]
+        _taking[:], _on_rebuild[:] = [taking], [on_rebuild]
         _registration.append(nn.modules.module.register_module_module_registration_hook(registered))
 
 
@@ -131,20 +184,25 @@ def _before_forward(ddp: Any, args: Any) -> None:
     if wrapper is None or wrapper.in_forward or not torch.is_grad_enabled():
         return
     wrapper.in_forward = True
+    taking = _taking[0]()
+    wanted = not wrapper.covered.isdisjoint(taking)
+    obstacle = wrapper.obstacle(taking) if wanted else None
+    wrapper.idle = wanted and not obstacle and wrapper.intent is not Intent.DDP
+    if wrapper.idle and ddp.require_backward_grad_sync:
+        wrapper.free_buckets()
+    elif wrapper.own_passes == _torch.ddp_rebuilds_after(ddp) and not wrapper.joining:
+        _on_rebuild[0](wrapper)
     if not ddp.require_backward_grad_sync:
         if wrapper.intent is Intent.UNKNOWN:  # no_sync does not undo an earlier forward
             wrapper.intent = Intent.LOCAL
         return
-    taking = _taking[0]()
-    wanted = not wrapper.covered.isdisjoint(taking)
-    obstacle = wrapper.obstacle(taking) if wanted else None
     if obstacle and not wrapper.warned:
         wrapper.warned = True
         warnings.warn(
             f"DistributedDataParallel keeps averaging the gradients, despite grad_sync: {obstacle}",
             stacklevel=2,
         )
-    if wanted and not obstacle and wrapper.intent is not Intent.DDP:
+    if wrapper.idle:
         wrapper.intent, wrapper.suppressed = Intent.TAKEN, True
         ddp.require_backward_grad_sync = False  # as under no_sync: its reducer stays idle
     else:
@@ -155,7 +213,7 @@ def _before_forward(ddp: Any, args: Any) -> None:
 def _after_forward(ddp: Any, args: Any, output: Any) -> None:
     wrapper = _wrappers.get(ddp)
     if wrapper is not None:
-        wrapper.in_forward = False
+        wrapper.in_forward = wrapper.idle = False
         if wrapper.suppressed:
             wrapper.suppressed = False
             ddp.require_backward_grad_sync = True

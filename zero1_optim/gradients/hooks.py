@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -47,6 +47,16 @@ class Hooks:
             node = torch.autograd.graph.get_gradient_edge(param).node
         hook = functools.partial(self._listener.before_accumulate, param)
         self._before[id(param)] = node, node.register_prehook(hook)
+
+    def reached(self, keys: Sequence[int]) -> bytes:
+        """For each parameter, whether the running pass will reach it.
+
+        What lies inside a reentrant checkpoint cannot be seen from outside it.
+        """
+        for key in [key for key in keys if key not in self._before and key in self._after]:
+            self.add_before(self.params[key])
+        nodes = [self._before[key][0] for key in keys if key in self._before]
+        return bytes(map(_torch.will_run, nodes))
 
     def remove(self, key: int) -> None:
         del self.params[key], self._identities[key]

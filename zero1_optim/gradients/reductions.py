@@ -35,7 +35,7 @@ class ReduceScatter(Round):
     """
 
     def __init__(self, *args: Any) -> None:
-        self._stand_ins: dict[int, Tensor] = {}
+        self._stand_ins: dict[int, Any] = {}
         self._aliases: dict[int, _Alias] = {}
         self._taken: dict[int, tuple[Tensor | None, int]] = {}  # with the buckets still to send
         super().__init__(*args)
@@ -44,10 +44,8 @@ class ReduceScatter(Round):
         weights = [0.0] * len(self.params)
         carried = set()
         recycle(self.store)
-        for param in self.ours:
-            grad = self.params.tensors[param].grad
-            if grad is None:
-                continue
+        tensors = self.params.tensors
+        for param, grad in [(p, g) for p in self.ours if (g := tensors[p].grad) is not None]:
             old = unfetched(grad)
             if old and old.store is self.store and old.param == param and param not in self._held:
                 weights[param] = 0.0 if old.zero else float(old.factor)
@@ -60,6 +58,7 @@ class ReduceScatter(Round):
         for old in carried:
             old.unfinished = True
         self.present.update(self._stand_ins)
+        self._stand_ins = self.store.spares | self._stand_ins
         return weights
 
     def gradient(self, param: int) -> Tensor | None:
@@ -73,12 +72,11 @@ class ReduceScatter(Round):
         return transport.reduce_scatter([self._summand(bucket, again) for bucket in wave])
 
     def _summand(self, bucket: Bucket, again: bool) -> Summand:
-        flat, factor = self.pack(bucket, [self._take(span.param) for span in bucket.spans])
+        transport = self.reducer.transports.on(self.store.layout.device(bucket))
+        flat, factor = self.pack(bucket, self._take(bucket), transport.padding(bucket))
         shard = self.store.reserve(bucket)
         # Once every rank has begun and none needs the old shard, the sum can be made in it.
-        free = (
-            not again and self.opened() and not any(self.shares()[1][s.param] for s in bucket.spans)
-        )
+        free = not again and flat.is_cpu and self.opened() and not self._keeps_old(bucket)
         spare = shard if free and shard is not None and shard.dtype is flat.dtype else None
 
         def land(total: Tensor, scale: float) -> None:
@@ -87,6 +85,12 @@ class ReduceScatter(Round):
             self.store.land(bucket, total, share * scale * factor, kept)
 
         return Summand(bucket, flat, land, spare)
+
+    def _keeps_old(self, bucket: Bucket) -> bool:
+        return any(map(self.shares()[1].__getitem__, self.reducer.numbers[bucket.number]))
+
+    def use_on_this_stream(self, device: torch.device) -> None:
+        self.store.record_stream(torch.accelerator.current_stream(device))
 
     def publish(self, present: set[int], unsent: list[Bucket]) -> None:
         _, kept = self.shares()
@@ -97,7 +101,7 @@ class ReduceScatter(Round):
         self.store.measure(list(dict.fromkeys(self.params.devices)))
         for param in present & self.ours:
             tensor = self.params.tensors[param]
-            grad = self._stand_in(param)
+            grad = self._stand_ins[param] if param in self._stand_ins else self._stand_in(param)
             gradient = grad.gradient
             gradient.factor, gradient.zero, gradient.unfinished = 1.0, False, False
             if tensor.grad is not grad:
@@ -107,31 +111,36 @@ class ReduceScatter(Round):
             if kept_by_user is not None:
                 tensor.grad = kept_by_user.copy_(plain(grad))
 
-    def _take(self, param: int) -> Tensor | None:
-        if param in self._taken:
-            grad, remaining = self._taken.pop(param)
+    def _take(self, bucket: Bucket) -> list[Tensor | None]:
+        """The gradients for a bucket. Stand-ins take their places."""
+        params = self.reducer.numbers[bucket.number]
+        if params[0] in self._taken:
+            grad, remaining = self._taken.pop(params[0])
+            grads = [grad]
         else:
-            grad = self.gradient(param) if param in self.ours else None
-            remaining = len(self.plan.spans[param])
+            tensors, stand_ins, grads = self.params.tensors, self._stand_ins, []
+            for param in params:
+                grad = tensors[param].grad if param in self.ours else None
+                if type(grad) is ShardedGradient:
+                    grad = self.gradient(param)
+                if grad is not None and grad.layout is torch.strided:
+                    self.present.add(param)
+                    known = param in stand_ins
+                    tensors[param].grad = stand_ins[param] if known else self._stand_in(param)
+                grads.append(grad)
+            remaining = len(self.reducer.buckets_of[params[0]])
+        if remaining > 1:  # a large gradient, which has its buckets to itself
             if grad is not None and grad.layout is torch.strided:
-                self.present.add(param)
-                self.params.tensors[param].grad = self._stand_in(param)
-                grad = grad.contiguous() if remaining > 1 else grad
-        if remaining > 1:
-            self._taken[param] = grad, remaining - 1
-        return grad
+                grads = [grad.contiguous()]
+            self._taken[params[0]] = grads[0], remaining - 1
+        return grads
 
     def _stand_in(self, param: int) -> Any:
-        grad = self._stand_ins.get(param)
-        if grad is None:
-            grad = self.store.spares.get(param)
-            if grad is None:
-                tensor = self.params.tensors[param]
-                grad = stand_in(Gradient(self.store, param), tensor)
-                grad.gradient.unfinished = True
-                if tensor.is_contiguous():
-                    self.store.spares[param] = grad
-            self._stand_ins[param] = grad
+        tensor = self.params.tensors[param]
+        grad = self._stand_ins[param] = stand_in(Gradient(self.store, param), tensor)
+        grad.gradient.unfinished = True
+        if tensor.is_contiguous():
+            self.store.spares[param] = grad
         return grad
 
 
@@ -163,6 +172,11 @@ class AllReduce(Round):
 
         flat = flat.clone() if len(sources) == 1 else flat
         return self.reducer.transports.native(flat.device).all_reduce(flat, land)
+
+    def use_on_this_stream(self, device: torch.device) -> None:
+        for total, _ in self._averages.values():
+            if total.device == device:
+                total.record_stream(torch.accelerator.current_stream(device))
 
     def publish(self, present: set[int], unsent: list[Bucket]) -> None:
         share, _ = self.shares()

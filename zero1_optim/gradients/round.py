@@ -1,15 +1,19 @@
 """A round: one averaging of gradients over the ranks, usually during one backward pass.
 
 A round gives what DDP gives: the mean over the ranks of ``p.grad``, whatever each holds there.
-Buckets leave in one order on all ranks, a *wave* of them as soon as it is complete and its turn has
-come. Ranks match buckets, not waves, so one that has to send early may cut a wave short.
+Buckets are sent in one order on all ranks, a *wave* of them at a time, when the round's `Pace` says
+so. Ranks match buckets, not waves, so one that has to send early may cut a wave short.
 """
 
 import bisect
+import functools
 import itertools
+import math
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,72 +21,93 @@ from torch import Tensor
 from .. import _torch
 from ..comm.transport import Transfer, Transports
 from ..options import Options
-from ..plan import Bucket, Span, gradient_wave_limit
+from ..plan import Bucket, gradient_wave_limit
+from .pace import Pace, catch_up
 from .store import GradientStore
 
 _AWAITED = "the end of a backward pass"
-_PATIENCE_SECONDS = 2.0
 
 
 class Reducer:
     """What lasts from one round to the next."""
 
-    def __init__(self, store: GradientStore, options: Options, transports: Transports) -> None:
-        self.store, self.options, self.transports = store, options, transports
-        self.order = list(store.layout.plan.order)
+    def __init__(
+        self, number: int, store: GradientStore, options: Options, transports: Transports
+    ) -> None:
+        self.number, self.store, self.options, self.transports = number, store, options, transports
+        plan, tensors = store.layout.plan, store.layout.params.tensors
+        self.order = list(plan.order)
+        # For each place in the order, when rank 0 completed that bucket. At first it is a guess.
+        trainable = [tensors[plan.buckets[n].spans[0].param].requires_grad for n in self.order]
+        self.stamps = [i / len(trainable) if on else math.inf for i, on in enumerate(trainable)]
         self.divide_by_all = True  # under Join, False divides by the ranks that still have inputs
-        # Waiting for old buckets bounds the memory in flight. But a peer with another graph may
-        # send its share only after we have gone on, so rounds skip the wait after one ran out.
-        self.impatient_rounds = 0
-        self.backoff = 0
+        self.impatient_rounds = self.backoff = 0  # see `Eager`
+        self.numbers = [[span.param for span in bucket.spans] for bucket in plan.buckets]
+        self.buckets_of = [[bucket.number for bucket, _ in spans] for spans in plan.spans]
+
+
+class Report(NamedTuple):
+    """What the ranks, taken together, did in a round."""
+
+    launched: int  # buckets that some rank has sent
+    needed: int  # buckets up to the last that some rank has to send
+    present: set[int]
+    late: set[int]
+    stamps: list[int]  # for each bucket, when rank 0 completed it; 0 if never
 
 
 class Round:
     """The order of buckets and the closing exchange. Subclasses say how a bucket travels.
 
     ``ours`` are the parameters to average. Those in ``held`` may still be written by DDP, and
-    are left alone until backward ends. ``await_peers`` waits for the others to begin this pass.
+    are left alone until backward ends.
     """
 
     def __init__(
-        self,
-        reducer: Reducer,
-        ours: set[int],
-        held: set[int],
-        await_peers: Callable[[], bool],
-        following: bool,
+        self, reducer: Reducer, ours: set[int], held: set[int], following: bool = False
     ) -> None:
         self.reducer, self.store, self.ours = reducer, reducer.store, ours
         self.params, self.plan = self.store.layout.params, self.store.layout.plan
-        self.following = following
         self.present: set[int] = set()  # parameters for which this rank has a gradient
-        self._held, self._await_peers = held, await_peers
-        self._arrived: set[int] = set()
+        self.launched = 0
+        self.in_flight: deque[tuple[Transfer, int]] = deque()
+        self.in_flight_bytes = 0
+        self.pace = Pace()
+        self._following, self._held = following, held
+        self._waiting = ours - held  # for their first gradient
         self._sent: set[int] = set()
         self._late: set[int] = set()
-        self._missing = [0] * len(self.plan.buckets)
-        for param in ours:
-            if self.params.tensors[param].requires_grad:
-                for bucket, _ in self.plan.spans[param]:
-                    self._missing[bucket.number] += 1
+        tensors = self.params.tensors
+        trainable = {param for param in ours if tensors[param].requires_grad}
+        self._missing = [len(trainable.intersection(params)) for params in reducer.numbers]
         self._expected = [count > 0 for count in self._missing]
-        self._completed: list[int] = []
+        self._stamps = [0] * len(self.plan.buckets)
         # A frozen bucket never completes, and must not hold others back.
         stretches = itertools.groupby(reducer.order, self._expected.__getitem__)
         waves = (wave for _, numbers in stretches for wave in self._in_waves(numbers))
         self._large_ends = self._after_last_slices()
         ends = {0, *itertools.accumulate(map(len, waves)), *self._large_ends}
         self._wave_ends = sorted(ends)  # positions in the order
-        self._launched = 0
-        self._in_flight: deque[tuple[Transfer, int]] = deque()
-        self._in_flight_bytes = 0
-        self._patient = reducer.impatient_rounds == 0
-        reducer.impatient_rounds = max(reducer.impatient_rounds - 1, 0)
         self._streams: set[torch.Stream] = set()
-        self._postponed = False
-        weights = torch.tensor([*self.carry(), not following], dtype=torch.float64, device="cpu")
-        self._weights = reducer.transports.start_total(weights)
+        self._carried = self.carry()
+        self._weights: Future[list[float]]
         self._shares: tuple[float, list[float]] | None = None
+
+    @property
+    def carries(self) -> bool:
+        return any(self._carried)
+
+    def start(self, pace: Pace, none_carries: Callable[[], bool] | None = None) -> None:
+        """Begins to sum what the ranks carry, unless a meeting shows that it is nothing."""
+        self.pace = pace
+        pace.add(self)
+        transports, mine = self.reducer.transports, [*self._carried, float(not self._following)]
+        everyone = [*self._carried, self.plan.world_size]
+
+        def total() -> list[float]:
+            return everyone if none_carries and none_carries() else transports.host_total(mine)
+
+        self._weights = transports.ahead_of_buckets(total)
 
     # What subclasses provide.
 
@@ -98,6 +123,10 @@ class Round:
         """A transfer for each bucket."""
         raise NotImplementedError
 
+    def use_on_this_stream(self, device: torch.device) -> None:
+        """Keeps the allocator from reusing early what other streams made for `publish`."""
+        raise NotImplementedError
+
     def publish(self, present: set[int], unsent: list[Bucket]) -> None:
         """Puts the averages in ``p.grad``."""
         raise NotImplementedError
@@ -105,90 +134,92 @@ class Round:
     # During backward.
 
     def arrive(self, param: int, tensor: Tensor) -> None:
-        if param not in self.ours or param in self._held:
-            return
-        if not tensor.is_cpu:
-            self._streams.add(torch.accelerator.current_stream(tensor.device))
-        ready, self._postponed = self._postponed, False
+        pace = self.pace
+        ready = pace.postponed
         if param in self._sent:  # a weight shared with a reentrant checkpoint
-            self._late.add(param)
-        elif param not in self._arrived:
-            self._arrived.add(param)
-            for bucket, _ in self.plan.spans[param]:
-                self._missing[bucket.number] -= 1
-                if not self._missing[bucket.number]:
-                    self._completed.append(bucket.number)
-                    ready = True
+            if param in self.ours:
+                self._late.add(param)
+        elif param in self._waiting:
+            self._waiting.remove(param)
+            for bucket in self.reducer.buckets_of[param]:
+                self._missing[bucket] -= 1
+                if not self._missing[bucket]:
+                    self._stamps[bucket], ready = next(pace.clock), True
+        if not tensor.is_cpu:
+            self._streams.add(_torch.stream_of(tensor.get_device()))
         if ready:
             # The user's hooks on this parameter may run after ours, and expect the gradient.
-            self._postponed = _torch.gradient_hook_count(tensor) > 1
-            self._launch_complete(but=param if self._postponed else None)
+            pace.postponed = _torch.gradient_hook_count(tensor) > 1
+            pace.advance(self, tensor if pace.postponed else None)
 
-    def _launch_complete(self, but: int | None) -> None:
-        complete: list[Bucket] = []
-        for number in itertools.islice(self.reducer.order, self._launched, None):
-            bucket = self.plan.buckets[number]
-            if self._missing[number] or not self._expected[number]:
-                break
-            if but is not None and any(span.param == but for span in bucket.spans):
-                break
-            complete.append(bucket)
-        layout = self.store.layout
-        if not (self._launched or layout.on_cpu or self.opened()):
-            # A peer may still be reading from this rank, which a waiting collective can stall.
-            if sum(map(layout.nbytes, complete[:-1])) <= layout.bucket_bytes:
-                return
-            if self._patient:
-                self._await_peers()
-        whole_waves = bisect.bisect_right(self._wave_ends, self._launched + len(complete)) - 1
-        self._launch_up_to(self._wave_ends[whole_waves])
+    def is_complete(self, position: int, busy: Tensor | None) -> bool:
+        """Whether the bucket at a place in the order can be sent, with nothing of ``busy``."""
+        if position == len(self.reducer.order):
+            return False
+        number = self.reducer.order[position]
+        if self._missing[number] or not self._expected[number]:
+            return False
+        return busy is None or self.params.numbers.get(id(busy)) not in self.reducer.numbers[number]
 
     # When backward has ended.
 
-    def flush(self) -> None:
-        """Sends what is left, with zeros for unused parameters, as a peer may be waiting."""
+    def needed(self) -> int:
+        """How far this rank has to send. Unused parameters on the way are sent as zeros."""
         needed = list(self._expected)
         for param in self.ours - self._sent:
             if self.gradient(param) is not None:
-                for bucket, _ in self.plan.spans[param]:
-                    needed[bucket.number] = True
-        order = self.reducer.order
-        self._launch_up_to(max((i + 1 for i, n in enumerate(order) if needed[n]), default=0))
+                self.present.add(param)
+                for bucket in self.reducer.buckets_of[param]:
+                    needed[bucket] = True
+        return max([end for end, n in enumerate(self.reducer.order, 1) if needed[n]], default=0)
 
-    def finish(self) -> None:
-        """All ranks call this together, after `flush`."""
-        launched, present, late, order = self._compare()
-        self._launch_up_to(launched)
-        self._land_all()
-        repeats = {bucket.number for param in late for bucket, _ in self.plan.spans[param]}
+    def abandon(self) -> int:
+        """From now on it sends zeros. Returns how far a pass that did not raise would send."""
+        self.ours, self.pace = set(), Pace()
+        tensors, numbers = self.params.tensors, self.reducer.numbers
+        trainable = [any(tensors[p].requires_grad for p in numbers[n]) for n in self.reducer.order]
+        return max(itertools.compress(itertools.count(1), trainable), default=0)
+
+    def report(self) -> bytes:
+        """This rank's part of the `Report`, which is the bitwise union of the ranks' parts."""
+        counts = [(1 << count) - 1 for count in (self.launched, self.needed())]
+        sets = [_to_bits(self.present), _to_bits(self._late)]
+        stamps = self._stamps if self.store.layout.rank == 0 else [0] * len(self._stamps)
+        fields = [n.to_bytes(size, "little") for n, size in zip(counts + sets, self._field_bytes)]
+        return self._format.pack(*fields, *stamps)
+
+    def read_report(self, data: bytes) -> Report:
+        fields = self._format.unpack(data)
+        launched, needed, present, late = (int.from_bytes(f, "little") for f in fields[:4])
+        counts = launched.bit_length(), needed.bit_length()
+        return Report(*counts, _from_bits(present), _from_bits(late), list(fields[4:]))
+
+    @property
+    def _field_bytes(self) -> list[int]:
+        return [-(-n // 8) for n in 2 * [len(self.plan.buckets)] + 2 * [len(self.params)]]
+
+    @functools.cached_property
+    def _format(self) -> struct.Struct:
+        return struct.Struct("<{}s{}s{}s{}s{}I".format(*self._field_bytes, len(self.plan.buckets)))
+
+    def finish(self, report: Report) -> None:
+        """All ranks call this together, once they have launched alike."""
+        reducer = self.reducer
+        self.launch_up_to(report.needed)
+        self.land_all()
+        repeats = {bucket for param in report.late for bucket in reducer.buckets_of[param]}
         for wave in self._in_waves(sorted(repeats)):
             self._launch(wave, again=True)
-        self._land_all()
-        self.publish(present, [self.plan.buckets[n] for n in self.reducer.order[launched:]])
-        self.reducer.order = order
-        if self._patient:
-            self.reducer.backoff = 0
-
-    def drain(self) -> None:
-        """Pairs up the messages of a round whose backward raised. All ranks call this together."""
-        self.ours = set()
-        self._patient = False
-        self._launch_up_to(self._compare()[0])
-        self._land_all()
-
-    def _compare(self) -> tuple[int, set[int], set[int], list[int]]:
-        """How far any rank has sent, who has which gradients, and the order that rank 0 saw."""
-        count, buckets = len(self.params), len(self.plan.buckets)
-        order = [0] * buckets
-        if self.store.layout.rank == 0:
-            order = list(dict.fromkeys(self._completed + self.reducer.order))
-        sets = [(range(self._launched), buckets), (self.present, count), (self._late, count)]
-        layout = struct.Struct("<" + "".join(f"{-(-n // 8)}s" for _, n in sets) + f"{buckets}I")
-        mine = layout.pack(*(_to_bits(*pair) for pair in sets), *order)
-        launched, present, late, *order = layout.unpack(
-            self.reducer.transports.team.gate.union(mine, _AWAITED)
+        self.land_all()
+        for device in {stream.device for stream in self._streams}:
+            if self._join_streams(device):
+                self.use_on_this_stream(device)
+        self.publish(report.present, [self.plan.buckets[n] for n in reducer.order[self.launched :]])
+        stamps = [stamp or math.inf for stamp in report.stamps]
+        reducer.order, reducer.stamps = (
+            sorted(reducer.order, key=stamps.__getitem__),
+            sorted(stamps),
         )
-        return len(_from_bits(launched)), _from_bits(present), _from_bits(late), order
 
     # Sending.
 
@@ -202,41 +233,50 @@ class Round:
             transports = self.reducer.transports
             total = transports.team.watch.wait(self._weights, "the exchange of gradients")
             assert total is not None
-            *weights, active = total.tolist()
+            *weights, active = total
             divisor = self.plan.world_size if self.reducer.divide_by_all else active
             self._shares = 1 / divisor, [weight / divisor for weight in weights]
         return self._shares
 
-    def pack(self, bucket: Bucket, sources: Sequence[Tensor | None]) -> tuple[Tensor, float]:
+    def pack(
+        self, bucket: Bucket, sources: Sequence[Tensor | None], padding: int = 0
+    ) -> tuple[Tensor, float]:
         """The bucket as it travels, and the factor that undoes any scaling for the journey."""
-        first = bucket.spans[0].param
-        dtype, device = self.params.dtypes[first], self.params.devices[first]
-        for stream in self._streams:  # autograd may have written on any of these
-            torch.accelerator.current_stream(device).wait_stream(stream)
-        blocks = [
-            torch.zeros(span.stop - span.start, dtype=dtype, device=device)
-            if source is None
-            else self._cut(span, source)
-            for span, source in zip(bucket.spans, sources)
-        ]
+        first = bucket.spans[0]
+        dtype, device = self.params.dtypes[first.param], self.params.devices[first.param]
+        elsewhere = bool(self._streams) and self._join_streams(device)
+        blocks = []
+        for span, source in zip(bucket.spans, sources):
+            if source is None:
+                source = torch.zeros(span.stop - span.start, dtype=dtype, device=device)
+            elif source.layout is not torch.strided:
+                raise RuntimeError(
+                    f"{self.params.label(span.param)} has a sparse gradient, which "
+                    "ShardedOptimizer cannot average. Wrap the model in DistributedDataParallel "
+                    'with grad_sync="auto", or build the layer with sparse=False'
+                )
+            elif elsewhere:
+                source.record_stream(torch.accelerator.current_stream(device))
+            blocks.append(source)
+        if blocks[0].numel() != first.stop - first.start:  # a slice has its bucket to itself
+            blocks[0] = blocks[0].reshape(-1)[first.start : first.stop]
+        if padding:
+            blocks.append(blocks[0].new_zeros(padding))
         flat = _torch.flatten(blocks)  # no copy for a single contiguous block
         travel = self.reducer.options.travel_dtype(dtype)
         if travel is torch.float16 and dtype is not travel:
             return (flat / self.plan.world_size).to(travel), float(self.plan.world_size)
         return flat.to(travel), 1.0
 
-    def _cut(self, span: Span, source: Tensor) -> Tensor:
-        if source.layout is not torch.strided:
-            raise RuntimeError(
-                f"{self.params.label(span.param)} has a sparse gradient, which ShardedOptimizer "
-                'cannot average. Wrap the model in DistributedDataParallel with grad_sync="auto", '
-                "or build the layer with sparse=False"
-            )
-        if len(self._streams) > 1:
-            source.record_stream(torch.accelerator.current_stream(source.device))
-        if span.stop - span.start == self.plan.numels[span.param]:
-            return source
-        return source.reshape(-1)[span.start : span.stop]
+    def _join_streams(self, device: torch.device) -> bool:
+        """Waits for the other streams on which autograd has written. Returns whether any exist."""
+        if device.type == "cpu":
+            return False
+        current = torch.accelerator.current_stream(device)
+        others = [stream for stream in self._streams if stream != current]
+        for stream in others:
+            current.wait_stream(stream)
+        return bool(others)
 
     def _in_waves(self, numbers: Iterable[int]) -> Iterator[list[Bucket]]:
         layout = self.store.layout
@@ -251,57 +291,73 @@ class Round:
         ends = {param: end for end, param in enumerate(params, 1)}
         return {end for param, end in ends.items() if len(self.plan.spans[param]) > 1}
 
-    def _launch_up_to(self, count: int) -> None:
-        while self._launched < count:
-            end = self._wave_ends[bisect.bisect_right(self._wave_ends, self._launched)]
-            numbers = self.reducer.order[self._launched : min(end, count)]
+    def launch_whole_waves(self, count: int) -> None:
+        self.launch_up_to(self._wave_ends[bisect.bisect_right(self._wave_ends, count) - 1])
+
+    def launch_up_to(self, count: int) -> None:
+        while self.launched < count:
+            end = self._wave_ends[bisect.bisect_right(self._wave_ends, self.launched)]
+            numbers = self.reducer.order[self.launched : min(end, count)]
             self._launch([self.plan.buckets[number] for number in numbers], again=False)
-            self._launched += len(numbers)
-            if self._launched in self._large_ends:
-                self._in_flight[-1][0].hand_over()  # so that the gradient is freed on arrival
+            self.launched += len(numbers)
+            if self.launched in self._large_ends:
+                self.in_flight[-1][0].hand_over()  # so that the gradient is freed on arrival
 
     def _launch(self, wave: list[Bucket], again: bool) -> None:
         sizes = list(map(self.store.layout.nbytes, wave))
-        self._make_room(sum(sizes))
+        full = self.store.layout.bucket_bytes
+        self.pace.make_room(self, 2 * full - max(sum(sizes), full))  # two buckets in all
         with torch.no_grad(), _torch.phase("reduce_bucket"):
             transfers = self.send(wave, again)
-        self._sent.update([span.param for bucket in wave for span in bucket.spans])
-        self._in_flight += zip(transfers, sizes)
-        self._in_flight_bytes += sum(sizes)
+        for bucket in wave:
+            self._sent.update(self.reducer.numbers[bucket.number])
+        self.in_flight += zip(transfers, sizes)
+        self.in_flight_bytes += sum(sizes)
 
-    def _make_room(self, coming_bytes: int) -> None:
-        """Lands what has arrived, and waits until the next wave will make two buckets at most."""
-        full = self.store.layout.bucket_bytes
-        staying_bytes = 2 * full - max(coming_bytes, full)
-        reducer = self.reducer
-        while self._in_flight:
-            oldest = self._in_flight[0][0]
-            if not oldest.arrived(0):
-                if not self._patient or self._in_flight_bytes <= staying_bytes:
-                    return
-                if not (self._await_peers() and oldest.arrived(_PATIENCE_SECONDS)):
-                    self._patient = False
-                    reducer.impatient_rounds = reducer.backoff
-                    reducer.backoff = 8 * reducer.backoff + 8
-                    return
-            self._land_oldest()
-
-    def _land_all(self) -> None:
-        while self._in_flight:
-            self._land_oldest()
+    def land_all(self) -> None:
+        while self.in_flight:
+            self.land_oldest()
         self.shares()
 
-    def _land_oldest(self) -> None:
-        transfer, nbytes = self._in_flight.popleft()
-        self._in_flight_bytes -= nbytes
+    def land_oldest(self) -> None:
+        transfer, nbytes = self.in_flight.popleft()
+        self.in_flight_bytes -= nbytes
         with torch.no_grad():
             transfer.finish()
 
 
-def _to_bits(members: Iterable[int], count: int) -> bytes:
-    return sum([1 << member for member in members]).to_bytes(-(-count // 8), "little")
+def finish(rounds: list[Round], shared: bytes | None = None) -> None:
+    """Ends some rounds of one team. ``shared`` is their reports' union, if a meeting has it."""
+    for round_, report in zip(rounds, _launch_alike(rounds, shared)):
+        round_.finish(report)
 
 
-def _from_bits(data: bytes) -> set[int]:
-    digits = reversed(bin(int.from_bytes(data, "little")))
-    return {position for position, digit in enumerate(digits) if digit == "1"}
+def drain(rounds: list[Round]) -> None:
+    """Pairs up the messages of rounds whose backward raised. All ranks call this together."""
+    for round_ in rounds:
+        round_.abandon()
+    _launch_alike(rounds, None)
+    for round_ in rounds:
+        round_.land_all()
+
+
+def _launch_alike(rounds: list[Round], shared: bytes | None) -> list[Report]:
+    """Ranks whose passes differed have sent more or less. Afterwards all have sent the same."""
+    if rounds and shared is None:
+        mine = b"".join(round_.report() for round_ in rounds)
+        shared = rounds[0].reducer.transports.team.gate.union(mine, _AWAITED)
+    reports, start = [], 0
+    for round_ in rounds:
+        assert shared is not None
+        reports.append(round_.read_report(shared[start : (start := start + round_._format.size)]))
+        round_.pace = Pace()  # every rank is here now, so waiting for a bucket is safe
+    catch_up({round_: report.launched for round_, report in zip(rounds, reports)})
+    return reports
+
+
+def _to_bits(members: Iterable[int]) -> int:
+    return sum([1 << member for member in members])
+
+
+def _from_bits(bits: int) -> set[int]:
+    return {position for position, digit in enumerate(reversed(bin(bits))) if digit == "1"}

@@ -9,7 +9,7 @@ from .. import _torch
 from ..parameters import Layout
 from ..plan import Piece
 from .store import GradientStore
-from .tensor import plain, unfetched
+from .tensor import all_unfetched, plain
 
 
 class Source:
@@ -23,14 +23,12 @@ class Source:
         self.parts: dict[int, Tensor] = {}  # under Join, sent by a rank that has the whole
 
     def take(self, grads: list[Tensor | None]) -> "Source":
-        for param, grad in enumerate(grads):
-            if grad is not None:
-                self.stepping[param] = True
-                gradient = unfetched(grad)
-                if gradient and gradient.store is self._store and gradient.param == param:
-                    self.factors[param] = None if gradient.zero else gradient.factor
-                else:
-                    self.wholes[param] = plain(grad)
+        self.stepping = [grad is not None for grad in grads]
+        for param, (grad, gradient) in enumerate(zip(grads, all_unfetched(grads))):
+            if gradient and gradient.store is self._store and gradient.param == param:
+                self.factors[param] = None if gradient.zero else gradient.factor
+            elif grad is not None:
+                self.wholes[param] = grad if type(grad) is Tensor else plain(grad)
         return self
 
     def for_follower(self, rank: int) -> dict[str, Any]:
@@ -70,7 +68,7 @@ class Source:
                 grad = self.wholes[param] = grad.to_dense().contiguous()
             return (grad if whole else grad.view(-1)[piece.start : piece.stop]), 1
         assert self._store is not None
-        part = self.parts[param] if param in self.parts else self._store.part(param)
+        part = self.parts[param] if param in self.parts else self._store.parts[param]
         if whole:
             grad = part.view(self._layout.params.shapes[param])
         else:

@@ -58,8 +58,8 @@ class GradientStore:
         self._service = VersionedService(service, "a gradient", self._read)
         self._transports: Transports | None = transports
         self._shards: dict[int, Tensor] = {}
-        self._parts: dict[int, Tensor] = {}
-        self._views: dict[Piece, Tensor] = {}
+        self.parts: dict[int, Tensor] = {}
+        self._views: dict[int, list[Tensor]] = {}  # of each bucket's pieces
         self._pieces: list[list[Piece]] = [[] for _ in layout.plan.buckets]
         for bucket in layout.plan.buckets:
             for span in bucket.spans:
@@ -77,19 +77,16 @@ class GradientStore:
             if services.get(self._service.name) == self._service.serve:
                 del services[self._service.name]
         self._transports = None
-        for held in (self._shards, self._parts, self._views, self.spares):
+        for held in (self._shards, self.parts, self._views, self.spares):
             held.clear()
 
     def nbytes(self) -> int:
         return sum(shard.nbytes for shard in self._shards.values())
 
-    def part(self, param: int) -> Tensor:
-        return self._parts[param]
-
     def between(self, first: Piece, last: Piece) -> Tensor:
         """The stretch of a packed bucket's shard from one piece to another, both included."""
-        start = self._parts[first.param].storage_offset()
-        stop = self._parts[last.param].storage_offset() + last.stop - last.start
+        start = self.parts[first.param].storage_offset()
+        stop = self.parts[last.param].storage_offset() + last.stop - last.start
         return self._shards[first.bucket][start:stop]
 
     # Filling the shard.
@@ -103,14 +100,14 @@ class GradientStore:
         if len(bucket.spans) > 1:
             shard = self._allocate(first.param, part_numel(pieces))
             views = shard.split([piece.stop - piece.start for piece in pieces])
-            self._parts.update((piece.param, view) for piece, view in zip(pieces, views))
+            self.parts.update((piece.param, view) for piece, view in zip(pieces, views))
         else:  # a part is one block, although its pieces may lie in many buckets
-            if first.param not in self._parts:
+            if first.param not in self.parts:
                 numel = part_numel(self.layout.parts[first.param])
-                self._parts[first.param] = self._allocate(first.param, numel)
-            shard = self._parts[first.param].narrow(0, first.part_offset, first.stop - first.start)
+                self.parts[first.param] = self._allocate(first.param, numel)
+            shard = self.parts[first.param].narrow(0, first.part_offset, first.stop - first.start)
             views = (shard,)
-        self._views.update(zip(pieces, views))
+        self._views[bucket.number] = list(views)
         self._shards[bucket.number] = shard
         return shard
 
@@ -122,7 +119,7 @@ class GradientStore:
         if shard is None:
             return
         pieces = self._pieces[bucket.number]
-        views = [self._views[piece] for piece in pieces]
+        views = self._views[bucket.number]
         weights = [kept[piece.param] for piece in pieces]
         if total is not None and not any(weights):
             torch.mul(total.to(torch.promote_types(total.dtype, shard.dtype)), scale, out=shard)
@@ -136,6 +133,12 @@ class GradientStore:
             if total is not None:
                 shard.add_(total, alpha=scale)
         self._piece_norms[bucket.number] = _norms(views)
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """What landed on other streams will be read on this one."""
+        for tensor in (*self._shards.values(), *self._piece_norms.values()):
+            if tensor.device == stream.device:
+                tensor.record_stream(stream)
 
     def measure(self, devices: Iterable[torch.device]) -> None:
         """Opens the landed shard to the peers, and shares the norms of all gradients."""
@@ -218,7 +221,7 @@ class GradientStore:
             for owner, params in wanted.items()
             if owner != rank
         }
-        parts[rank] = self._parts
+        parts[rank] = self.parts
         for gradient in gradients:
             full = self._blank(gradient.param)
             blocks = [
@@ -228,7 +231,7 @@ class GradientStore:
             gradient.full = full.copy_(torch.cat(blocks).mul_(gradient.factor).view(full.shape))
 
     def _read(self, params: list[int]) -> dict[int, Tensor]:
-        return {param: self._parts[param] for param in params}
+        return {param: self.parts[param] for param in params}
 
     def _allocate(self, param: int, numel: int) -> Tensor:
         params = self.layout.params

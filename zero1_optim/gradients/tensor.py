@@ -102,23 +102,21 @@ def recycle(store: GradientStore) -> None:
 
     Making them anew would cost a model of small tensors a tenth of its backward pass.
     """
-    probe = {-1: stand_in(Gradient(store, -1), torch.empty(0))}
-    unheld = _references(probe, -1)  # measured, as it depends on the interpreter
     spares, tensors = store.spares, store.layout.params.tensors
-    for param in list(spares):
-        if _references(spares, param) == unheld and tensors[param].is_contiguous():
+    spares[-1] = stand_in(Gradient(store, -1), torch.empty(0))
+    *references, unheld = _references(list(spares.values()))  # it depends on the interpreter
+    del spares[-1]
+    for param, found in zip(list(spares), references):
+        if found == unheld and tensors[param].is_contiguous():
             spares[param].gradient.unfinished = True
         else:
             del spares[param]
 
 
-def _references(tensors: dict[int, Any], key: int) -> tuple[int, int, bool]:
-    tensor = tensors[key]
-    return (
-        sys.getrefcount(tensor),
-        sys.getrefcount(tensor.gradient),
-        _torch.is_held_by_torch(tensor),
-    )
+def _references(tensors: list[Any]) -> list[tuple[int, int, int]]:
+    gradients = [tensor.gradient for tensor in tensors]
+    in_python = [list(map(sys.getrefcount, objects)) for objects in (tensors, gradients)]
+    return list(zip(*in_python, map(_torch.use_count, tensors)))
 
 
 def unfetched(tensor: Any) -> Gradient | None:
@@ -128,9 +126,17 @@ def unfetched(tensor: Any) -> Gradient | None:
     return None
 
 
+def all_unfetched(tensors: Iterable[Any]) -> list[Gradient | None]:
+    """`unfetched` for each, without a call for each."""
+    return [
+        t.gradient if type(t) is ShardedGradient and t.gradient.full is None else None
+        for t in tensors
+    ]
+
+
 def fetch(tensors: Iterable[Any]) -> None:
     by_store: dict[GradientStore, list[Gradient]] = defaultdict(list)
-    for gradient in filter(None, map(unfetched, tensors)):
+    for gradient in filter(None, all_unfetched(tensors)):
         by_store[gradient.store].append(gradient)
     for store, gradients in by_store.items():
         store.fetch(gradients)
@@ -197,9 +203,8 @@ def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 # Shortcuts. Each returns NotImplemented for arguments that need the data.
 
 
-def _ready(tensor: Any) -> Gradient | None:
-    gradient = unfetched(tensor)
-    return None if gradient is None or gradient.unfinished else gradient
+def _ready(tensors: Iterable[Any]) -> list[Gradient | None]:
+    return [None if g is None or g.unfinished else g for g in all_unfetched(tensors)]
 
 
 def _as_factor(value: Any, divide: bool) -> Factor | None:
@@ -220,8 +225,7 @@ def _scale(tensors: Sequence[Tensor], factor: Factor) -> list[Tensor]:
     """Scales what it can, and returns the other tensors."""
     products: dict[int, tuple[Factor, Factor]] = {}  # gradients that shared a factor still do
     rest = []
-    for tensor in tensors:
-        gradient = _ready(tensor)
+    for tensor, gradient in zip(tensors, _ready(tensors)):
         if gradient is None:
             rest.append(tensor)
             continue
@@ -270,7 +274,7 @@ def _norm(
     keepdim: bool = False,
     dtype: Any = None,
 ) -> Any:
-    gradient = _ready(tensor)
+    (gradient,) = _ready([tensor])
     if gradient is None or ord not in (2, None) or dim or keepdim:
         return NotImplemented
     return _norms([gradient], [dtype or tensor.dtype])[0]
@@ -279,7 +283,7 @@ def _norm(
 def _foreach_norm(func: Any, tensors: list[Tensor], ord: Any = 2, dtype: Any = None) -> Any:
     if ord != 2:
         return NotImplemented
-    gradients = list(map(_ready, tensors))
+    gradients = _ready(tensors)
     known = [(g, dtype or t.dtype) for g, t in zip(gradients, tensors) if g is not None]
     norms = iter(_norms([g for g, _ in known], [d for _, d in known]))
     return [
@@ -294,7 +298,7 @@ def _scale_(func: Any, tensor: Tensor, other: Any) -> Any:
 
 
 def _scaled(func: Any, tensor: Tensor, other: Any) -> Any:
-    gradient, factor = _ready(tensor), _as_factor(other, func in _DIVISIONS)
+    (gradient,), factor = _ready([tensor]), _as_factor(other, func in _DIVISIONS)
     promotes = isinstance(other, Tensor) and (other.dim() > 0 or tensor.dim() == 0)
     if gradient is None or gradient.zero or factor is None or promotes:
         return NotImplemented
@@ -324,7 +328,7 @@ def _foreach_zero_(func: Any, tensors: list[Tensor]) -> None:
 
 
 def _unscale_(func: Any, tensors: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> Any:
-    gradients = list(filter(None, map(_ready, tensors)))
+    gradients = list(filter(None, _ready(tensors)))
     factor = _as_factor(inverse_scale, divide=False)
     if not gradients or factor is None:
         return NotImplemented
