@@ -336,6 +336,21 @@ def single_tensor_collectives(backend: Any) -> tuple[Callable[..., Any], Callabl
     )
 
 
+def has_gloo(group: dist.ProcessGroup) -> bool:
+    return any(backend_name(group, device) == "gloo" for device in group._device_types)
+
+
+def gloo_at(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    cls: Any = dist.ProcessGroupGloo
+    options = cls._Options()
+    options._devices, options._timeout = [cls.create_device(hostname=address)], timeout
+    return cls(store, rank, size, options)
+
+
+def gloo_interface_count(backend: Any) -> int:
+    return len(backend.options._devices)
+
+
 # DistributedDataParallel and Join.
 
 

@@ -25,7 +25,8 @@ Messages = Iterable[tuple[int, Tensor]]
 Posted = list[tuple[int, Any]]
 
 FOREVER = timedelta(days=3650)
-GATE_TAG, NOTICE_TAG, REPLY_TAG, _UNUSED_TAG, FIRST_MEMBER_TAG = range(5)
+GATE_TAG, NOTICE_TAG, REPLY_TAG, FIRST_MEMBER_TAG = range(4)
+_FIRST_UNUSED_TAG = 1 << 30
 
 
 class PeerLost(Exception):
@@ -53,25 +54,36 @@ def _patient_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def private_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+def private_gloo(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None = None
+) -> Any:
     """A gloo group that only its members know of, so the user's traffic never meets ours."""
     try:
         with _patient_threads():
+            if address is not None:
+                return _torch.gloo_at(address, store, rank, size, timeout)
             return dist.ProcessGroupGloo(store, rank, size, timeout)
     except RuntimeError as error:
         raise RuntimeError(
             f"rank {rank} could not connect to the other ranks over gloo. Every rank of the "
-            "process group must build the ShardedOptimizer. If all do, gloo may have picked the "
-            "wrong network interface: set GLOO_SOCKET_IFNAME to one that reaches the other hosts"
+            "process group must build the ShardedOptimizer. If all do, a rank may be listening on "
+            f"the wrong network interface (this one used {address or 'the default of gloo'}): set "
+            "GLOO_SOCKET_IFNAME on every host to one that reaches the others"
         ) from error
 
 
 class Link:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self.rank, self.size = rank, size
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None
+    ) -> None:
+        self.rank, self.size, self.address = rank, size, address
         self.peers = [(rank + shift) % size for shift in range(1, size)]
         self.awaited: dict[int, int] = {}  # the peer that each thread is blocked on
-        self.gloo = private_gloo(store, rank, size, timeout)
+        self.gloo = self.another_gloo(store, timeout)
+
+    def another_gloo(self, store: dist.Store, timeout: timedelta) -> Any:
+        """A private group of the same ranks at the same address. The caller owns it."""
+        return private_gloo(store, self.rank, self.size, timeout, self.address)
 
     def post(self, tag: int, sends: Messages = (), receives: Messages = ()) -> Posted:
         """Starts messages. Those between two ranks with one tag pair up in order."""
@@ -148,9 +160,12 @@ class Link:
     def close(self) -> None:
         """Closes every connection, which ends the waits on them here and on the peers."""
         gloo, self.gloo = self.gloo, None
-        if gloo is not None:
+        if gloo is None:
+            return
+        # Each interface has connections of its own, and consecutive tags take them in turn.
+        for turn in range(_torch.gloo_interface_count(gloo)):
             with contextlib.suppress(RuntimeError):  # gloo's only way to hang up is a time-out
-                work = gloo.recv_anysource([host_bytes(1)], _UNUSED_TAG)
+                work = gloo.recv_anysource([host_bytes(1)], _FIRST_UNUSED_TAG + turn)
                 work.wait(timedelta(milliseconds=1))
 
 

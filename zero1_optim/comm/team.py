@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from .. import _torch
 from .communicators import Communicators
+from .address import choose_address
 from .gate import SLOTS, Gate, Meeting, Point
 from .link import Link
 from .side import SideChannel
@@ -111,7 +112,8 @@ class Team:
         self.number = number
         self.members = {number: member}
         self.store = dist.PrefixStore(f"team/{number}", store)
-        self.link = Link(self.store, group.rank(), group.size(), timeout)
+        address = choose_address(group, self.store, timeout)
+        self.link = Link(self.store, group.rank(), group.size(), timeout, address)
         self.side = SideChannel(self.link)
         self.watch = Watch(self.link, self.side, group)
         self.gate = Gate(self.link, self.watch, self._repair)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..plan import Bucket
-from .link import FIRST_MEMBER_TAG, Posted, Worker, host_bytes, private_gloo
+from .link import FIRST_MEMBER_TAG, Posted, Worker, host_bytes
 from .team import Team
 
 T = TypeVar("T")
@@ -312,7 +312,7 @@ class Transports:
             )
         if name == "gloo":
             store = dist.PrefixStore(f"{self._member}/{device.type}", self.team.store)
-            backend = private_gloo(store, group.rank(), group.size(), self._timeout)
+            backend = self.team.link.another_gloo(store, self._timeout)
         else:
             backend = self.team.communicators.backend(group, device, self._timeout)
         self.team.side.copier.connect(device)
