@@ -7,6 +7,7 @@ default group, which hang when a rank dies, and torch 2.6 has no way to turn the
 import io
 import pickle
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +19,71 @@ from torch.distributed.checkpoint.default_planner import create_default_local_lo
 from .. import _torch
 from .values import is_dense
 
+_COPY_BYTES = 256 << 20  # for one file, whose tensors torch's writer keeps until it is finished
+
 
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """The default pickles a Path, which another system or Python may be unable to read."""
 
 
+class _Copier(dcp.DefaultSavePlanner):
+    """Makes the copies that the writer would make, so that it can free them."""
+
+    def __init__(self) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._copies: list[Tensor] = []
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
+        data = super().resolve_data(write_item)
+        if isinstance(data, Tensor) and _copied_bytes(data):
+            data = data.to("cpu", copy=True)
+            self._copies.append(data)
+        return data
+
+    def free_copies(self) -> None:
+        """Some versions of torch.save hold on to a storage until garbage is collected."""
+        while self._copies:
+            self._copies.pop().untyped_storage().resize_(0)
+
+
+def _copied_bytes(value: Any) -> int:
+    """A tensor is written from host memory that holds nothing else."""
+    if not is_dense(value) or (value.is_cpu and value.untyped_storage().nbytes() == value.nbytes):
+        return 0
+    return value.nbytes
+
+
+def _split(plan: dcp.SavePlan, values: Mapping[str, Any]) -> list[dcp.SavePlan]:
+    """A plan for each file. Its copies fit into `_COPY_BYTES`, unless there is only one."""
+    files: list[list[dcp.WriteItem]] = [[]]
+    held = 0
+    for item in plan.items:
+        size = _copied_bytes(values[item.index.fqn])
+        if held and size and held + size > _COPY_BYTES:
+            files.append([])
+            held = 0
+        files[-1].append(item)
+        held += size
+    return [replace(plan, items=items) for items in files]
+
+
 def write(folder: Path, values: Mapping[str, Any]) -> None:
-    """Writes and syncs the values, one at a time."""
+    """Writes and syncs the values, one file at a time."""
     # In a list, a sparse tensor or a subclass is pickled and not taken for a dense one.
     items = {name: v.detach() if is_dense(v) else [v] for name, v in values.items()}
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner = _Copier()
     # With no copying ahead, a rank that trains on the CPU never starts an accelerator.
     writer = _Writer(folder, per_thread_copy_ahead=0)
     planner.set_up_planner(items, is_coordinator=True)
     writer.set_up_storage_writer(True)
     plan = writer.prepare_local_plan(planner.create_local_plan())
     plans, metadata = planner.create_global_plan([plan])
-    plan = planner.finish_plan(writer.prepare_global_plan(plans)[0])
-    writer.finish(metadata, [writer.write_data(plan, planner).wait()])
+    results = []
+    for part in writer.prepare_global_plan(_split(plans[0], items)):
+        results.append(writer.write_data(planner.finish_plan(part), planner).wait())
+        planner.free_copies()
+    writer.finish(metadata, results)
 
 
 class _Taker(Tensor):
