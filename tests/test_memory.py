@@ -1,4 +1,5 @@
 import gc
+import pickle
 import platform
 import re
 
@@ -9,16 +10,17 @@ from torch import nn
 from torch.optim import SGD, Adafactor, Adam, AdamW
 
 from benchmarks.memory import PeakMeter
-from tests.harness import run
+from tests.harness import SIMULATED, ranks, run
 from zero1_optim import ShardedOptimizer, estimate_memory
 from zero1_optim.__main__ import main
+from zero1_optim.memory import MemoryEstimate
 from zero1_optim.memory.count import parse_count
 
 MIXED = {"dtype": torch.bfloat16, "master_dtype": torch.float32}
 
 
 def resting_bytes(estimate):
-    return estimate.total_bytes - estimate.staging_bytes
+    return estimate.total_bytes - estimate.staging_bytes - estimate.communicator_bytes
 
 
 @pytest.mark.parametrize(
@@ -201,6 +203,32 @@ def test_a_cast_model_on_meta_agrees_with_its_count_and_is_left_alone():
 
 
 @pytest.mark.parametrize(
+    "devices, world_size, gigabytes",
+    [("meta", 2, 1), ("cpu meta", 2, 1), ("meta", 1, 0), ("cpu", 2, 0), ("", 2, 1), ("", 1, 0)],
+)
+@pytest.mark.parametrize("trainable", [True, False])
+def test_the_allowance_for_the_communicator(devices, world_size, gigabytes, trainable):
+    params = [torch.ones(8, device=device, requires_grad=trainable) for device in devices.split()]
+    estimate = estimate_memory(params or 8, world_size=world_size, dtype=torch.bfloat16)
+    assert estimate.communicator_bytes == gigabytes * 10**9
+    assert estimate.total_bytes // 10**9 == gigabytes
+    assert estimate.unsharded.communicator_bytes == 0
+    assert ("allowance" in str(estimate)) == bool(gigabytes)
+
+
+@ranks(1, backend=SIMULATED)
+def test_parameters_on_an_accelerator_get_the_allowance():
+    assert estimate_memory(nn.Linear(2, 2).parameters(), world_size=2).communicator_bytes == 10**9
+
+
+def test_an_estimate_that_was_made_without_the_communicator():
+    estimate = MemoryEstimate(1, 2, 3, 4, MemoryEstimate(5, 6, 7, 0))
+    del vars(estimate)["communicator_bytes"]
+    loaded = pickle.loads(pickle.dumps(estimate))
+    assert (loaded.total_bytes, loaded.unsharded.total_bytes) == (10, 18)
+
+
+@pytest.mark.parametrize(
     "count, spellings",
     [
         (7_500_000_000, ["7.5B", "7.5e9", "7.5E+09", " 7.5 b ", "7.5 billion", "7500M", 7.5e9]),
@@ -244,7 +272,8 @@ def test_command_line(capsys):
     output = " ".join(capsys.readouterr().out.split())
     assert "7,500,000,000 bf16 parameters" in output and "Activations are not included" in output
     assert "gradients 234.38 MB 15.00 GB optimizer state 1.41 GB 90.00 GB" in output
-    assert re.search(r"total 16\.77 GB 120\.00 GB", output)
+    assert re.search(r"communicator 1\.00 GB 0 B total 17\.77 GB 120\.00 GB", output)
+    assert "communicator is an allowance" in output
 
     with pytest.raises(SystemExit, match="2"):
         main("estimate --params 7,5B --world-size 64".split())

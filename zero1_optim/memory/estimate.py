@@ -18,6 +18,7 @@ from .count import parse_count
 from .trial import trial_state_bytes
 
 _PRICED_RANKS = 32  # in a larger world no bucket is dealt out, and the first shards are full
+_COMMUNICATOR_BYTES = 10**9  # not measured: published figures for NCCL are 0.5 to 1.6 GB a GPU
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,12 @@ class MemoryEstimate:
     state_bytes: int  # with the master weights
     staging_bytes: int  # held only while gradients or weights travel
     unsharded: "MemoryEstimate | None" = None  # the same training with nothing divided
+    communicator_bytes: int = 0  # an allowance for the private NCCL communicator
 
     @property
     def total_bytes(self) -> int:
-        return self.parameter_bytes + self.gradient_bytes + self.state_bytes + self.staging_bytes
+        tensors = self.parameter_bytes + self.gradient_bytes + self.state_bytes + self.staging_bytes
+        return tensors + self.communicator_bytes
 
     def __str__(self) -> str:
         rows = {
@@ -40,14 +43,20 @@ class MemoryEstimate:
             "gradients": "gradient_bytes",
             "optimizer state": "state_bytes",
             "staging": "staging_bytes",
+            "communicator": "communicator_bytes",
             "total": "total_bytes",
         }
+        notes = ["Activations are not included. 1 GB is 10^9 bytes."]
+        if self.communicator_bytes:
+            notes.append("The communicator is an allowance for NCCL on a GPU, not a measurement.")
+        else:
+            del rows["communicator"]
         columns = {"per rank": self} | ({"unsharded": self.unsharded} if self.unsharded else {})
         lines = [f"{'':<16}" + "".join(f"{title:>13}" for title in columns)]
         for label, name in rows.items():
             cells = (_show_bytes(getattr(column, name)) for column in columns.values())
             lines.append(f"{label:<16}" + "".join(f"{cell:>13}" for cell in cells))
-        return "\n".join([*lines, "Activations are not included. 1 GB is 10^9 bytes."])
+        return "\n".join(lines + notes)
 
 
 def estimate_memory(
@@ -65,14 +74,15 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """The memory that ``ShardedOptimizer(base_cls, params, ...)`` will take on the fullest rank.
 
-    Left out are activations, the optimizer's temporaries, the backend's own buffers, and what
-    DistributedDataParallel adds. For a model in DDP, pass ``grad_sync="external"``.
+    Left out are activations, the optimizer's temporaries, the buffers of the caller's own process
+    group, and what DistributedDataParallel adds. For a model in DDP, pass ``grad_sync="external"``.
+    Several ranks on accelerators get an allowance of 1 GB for the private NCCL communicator.
 
     Args:
         params_or_count: whatever an optimizer takes, on the meta device too, or a count such as
             ``7.5e9`` or ``"125m"``. A count says nothing of shapes: it serves elementwise
             optimizers only, and its staging lacks twice the size of the largest tensor.
-            Meta parameters are taken to be bound for an accelerator.
+            A count and meta parameters are taken to be bound for an accelerator.
         world_size: the number of ranks.
         dtype: that of the floating-point parameters. Default: their own, or fp32 for a count.
 
@@ -85,8 +95,15 @@ def estimate_memory(
     options = Options(None, grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype)
     base = Base(base_cls, kw)
     if isinstance(params_or_count, int | float | str):
-        return _from_count(parse_count(params_or_count), dtype, world_size, base, options)
-    return _from_parameters(_copy_groups(params_or_count, dtype), world_size, base, options)
+        estimate = _from_count(parse_count(params_or_count), dtype, world_size, base, options)
+        accelerated = True
+    else:
+        groups = _copy_groups(params_or_count, dtype)
+        estimate = _from_parameters(groups, world_size, base, options)
+        accelerated = any(not p.is_cpu for group in groups for p in group["params"])
+    if accelerated and world_size > 1:
+        return replace(estimate, communicator_bytes=_COMMUNICATOR_BYTES)
+    return estimate
 
 
 def _from_count(
