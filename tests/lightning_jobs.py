@@ -8,6 +8,7 @@ import torch
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.utils.data import DataLoader
 
+from tests.accumulation import LocalPass
 from tests.reference import ADAMW, assert_replicated, assert_same, batch, mlp, rank, size
 
 BATCHES = 6
@@ -33,6 +34,17 @@ class Module(pl.LightningModule):
         optimizer = self.make_optimizer(self.parameters(), **ADAMW())
         scheduler = OneCycleLR(optimizer, 0.05, total_steps=4 * BATCHES)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Accumulating(Module):
+    """Checks that the batches between steps send nothing, and notes their gradients."""
+
+    def on_train_batch_start(self, inputs, index):
+        self.watch = LocalPass(self)
+
+    def on_train_batch_end(self, outputs, inputs, index):
+        if (index + 1) % self.trainer.accumulate_grad_batches:
+            self.seen.append(self.watch.gradients())
 
 
 def plain_optimizer(params, cls, **kw):

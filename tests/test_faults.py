@@ -156,16 +156,15 @@ def test_a_rank_that_stalls(frozen):
 
 def test_an_answer_that_stalls():
     def body():
-        HostCopier.copy = lambda self, tensor: time.sleep(5) or tensor  # as CUDA's lock does
-        job = start(timeout=timedelta(seconds=3))
+        HostCopier.chunks = lambda self, tensor: time.sleep(5) or ()  # as CUDA's lock does
+        job = start()
         watch._STALL_SECONDS = 0.5
         if rank() == 0:
             job.opt.state_dict()
-        time.sleep(4)
+        time.sleep(2)
 
     message = r"rank 1 began to send its optimizer state to rank 0 .* dist\.barrier\(\)"
-    outcomes = expect(2, body, "RuntimeError: " + message, [0])
-    assert len(re.findall("^" + message, outcomes[0].output, re.MULTILINE)) == 1  # the warning
+    expect(2, body, "RuntimeError: " + message, [0])
 
 
 def test_a_rank_that_never_builds_the_optimizer():

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from tests.accumulation import LocalPass
 from tests.harness import ranks, run
 from tests.reference import (
     ADAMW,
@@ -89,23 +90,26 @@ def accelerate_loop(mode, folder, resume=None, precision="no"):
     assert isinstance(model, DistributedDataParallel)
     if resume:
         accelerator.load_state(resume)
-    norms = []
+    norms, local = [], []
     for epoch in range(1 if resume else 0, 3):
         for inputs in loader:
             with accelerator.accumulate(model):
+                watch = LocalPass(model)
                 accelerator.backward(model(inputs).square().mean())
                 if accelerator.sync_gradients:
                     norms.append(accelerator.clip_grad_norm_(model.parameters(), 0.05))
+                else:
+                    local.append(watch.gradients())
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
         if epoch == 0:
             accelerator.save_state(folder)
             accelerator.wait_for_everyone()
-    assert min(norms) > 0.05
+    assert min(norms) > 0.05 and len(local) >= 4
     assert_mode(optimizer, mode)
     assert_replicated(model)
-    return model.state_dict(), optimizer.state_dict(), norms[-6:]
+    return model.state_dict(), optimizer.state_dict(), norms[-6:], local[-4:]
 
 
 @launched
@@ -155,6 +159,16 @@ def run_trainer(model, tokens, folder, given, resume=None, **arguments):
 
 def trainer_run(way, mode, resume=None):
     """Six steps, with a save after the third."""
+    from transformers import TrainerCallback
+
+    class Watch(TrainerCallback):
+        def on_step_begin(self, *args, **kw):
+            self.watch = LocalPass(model)
+
+        def on_substep_end(self, *args, **kw):
+            local.append(self.watch.gradients())
+
+    local = []
     model = tiny_gpt2(1 if resume else 0)
     if way == "optimizers":
         optimizer = make_optimizer(mode, model.parameters(), **SGD())
@@ -167,7 +181,7 @@ def trainer_run(way, mode, resume=None):
         model,
         tokens,
         "resumed" if resume else f"{way}-{mode}",
-        {way: given},
+        {way: given, "callbacks": [Watch()]},
         resume and f"{way}-{resume}/checkpoint-3",
         max_steps=6,
         save_steps=3,
@@ -175,9 +189,9 @@ def trainer_run(way, mode, resume=None):
         weight_decay=0.1,
         max_grad_norm=0.3,
     )
-    assert len(norms) == 6 and min(norms) > 0.3
+    assert len(norms) == 6 and min(norms) > 0.3 and len(local) == (3 if resume else 6)
     assert_mode(trainer.optimizer, mode)
-    return model.state_dict(), trainer.optimizer.state_dict(), norms
+    return model.state_dict(), trainer.optimizer.state_dict(), norms, local[-3:]
 
 
 @launched
@@ -220,11 +234,11 @@ def test_fine_tuning_distilgpt2():
 def test_lightning_with_a_sharded_optimizer(tmp_path):
     from lightning.pytorch.callbacks import LambdaCallback
 
-    from tests.lightning_jobs import CLIPPED, Module, assert_same_fit, fit
+    from tests.lightning_jobs import CLIPPED, Accumulating, assert_same_fit, fit
 
     def fit_with(mode, **options):
         check = LambdaCallback(on_train_end=lambda t, _: assert_mode(t.optimizers[0], mode))
-        make_module = functools.partial(Module, functools.partial(make_optimizer, mode))
+        make_module = functools.partial(Accumulating, functools.partial(make_optimizer, mode))
         return fit("ddp", make_module, callbacks=check, **CLIPPED, **options)
 
     expected = fit_with(None)

@@ -18,6 +18,7 @@ from tests.harness import ranks
 from tests.lightning_jobs import (
     BATCHES,
     CLIPPED,
+    Accumulating,
     Module,
     assert_same_fit,
     batches,
@@ -67,7 +68,7 @@ class Plateau(Module):
 
 @ranks(2, timeout=120)
 def test_automatic_optimization():
-    trainer = compare(**CLIPPED)
+    trainer = compare(Accumulating, **CLIPPED)
     total = sum(p.numel() for p in trainer.lightning_module.parameters())
     assert state_elements(trainer.optimizers[0]) < 0.6 * total
     compare(gradient_clip_val=0.01, gradient_clip_algorithm="value")

@@ -22,8 +22,8 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from .. import _torch
-from .communicators import Communicators
 from .address import choose_address
+from .communicators import Communicators
 from .gate import SLOTS, Gate, Meeting, Point
 from .link import Link
 from .side import SideChannel

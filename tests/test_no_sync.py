@@ -1,0 +1,108 @@
+"""A DDP wrapper's no_sync() holds at every step, also where the optimizer does the averaging."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from tests.accumulation import LocalPass
+from tests.harness import ranks
+from tests.reference import clip, compare, rank
+
+STEPS = 3
+MODES = pytest.mark.parametrize("grad_sync", ["reduce_scatter", "all_reduce"])
+
+
+def compare_taken_over(loop, grad_sync):
+    job = compare(loop, wrap=True, grad_sync=grad_sync)
+    assert f"{grad_sync}, in place of DistributedDataParallel" in job.opt.summary()
+
+
+def under_no_sync(job, seed):
+    with job.model.no_sync():
+        job.loss(seed).backward()
+
+
+def with_the_flag_off(job, seed):
+    job.model.require_backward_grad_sync = False
+    job.loss(seed).backward()
+    assert not job.model.require_backward_grad_sync
+    job.model.require_backward_grad_sync = True
+
+
+def synced(job, seed):
+    job.loss(seed).backward()
+
+
+def accumulate(job, local=under_no_sync, last=synced, count=lambda step: 2, set_to_none=True):
+    """Returns the gradients after each of a step's ``count(step)`` local micro-batches."""
+    seen = []
+    for step in range(STEPS):
+        job.opt.zero_grad(set_to_none)
+        for micro in range(count(step)):
+            watch = LocalPass(job.module)
+            local(job, 10 * step + micro)
+            seen.append(watch.gradients())
+        last(job, 10 * step + 9)
+        clip(job)
+        job.opt.step()
+    return seen
+
+
+@MODES
+@ranks(2, simulated=True)
+def test_accumulation(grad_sync):
+    for options in ({}, {"local": with_the_flag_off}, {"set_to_none": False}):
+        compare_taken_over(functools.partial(accumulate, **options), grad_sync)
+
+
+@MODES
+@ranks(3, simulated=True)
+def test_ranks_with_different_numbers_of_micro_batches(grad_sync):
+    compare_taken_over(lambda job: accumulate(job, count=lambda s: (s + rank()) % 3), grad_sync)
+
+
+@MODES
+@ranks(2)
+def test_the_forward_pass_decides(grad_sync):
+    def forward_inside(job, seed):
+        with job.model.no_sync():
+            loss = job.loss(seed)
+        loss.backward()
+
+    def backward_inside(job, seed):
+        loss = job.loss(seed)
+        with job.model.no_sync():
+            loss.backward()
+
+    for options in ({"local": forward_inside}, {"last": backward_inside}):
+        compare_taken_over(functools.partial(accumulate, **options), grad_sync)
+
+
+@MODES
+@ranks(2)
+def test_sharpness_aware_minimization(grad_sync):
+    """Each rank climbs along its own gradient, and the gradients from up there are averaged."""
+
+    def loop(job):
+        params, seen = list(job.module.parameters()), []
+        for step in range(STEPS):
+            watch = LocalPass(job.module)
+            under_no_sync(job, step)
+            seen.append(watch.gradients())
+            weights = [p.detach().clone() for p in params]
+            scale = 0.5 / nn.utils.get_total_norm([p.grad for p in params])
+            with torch.no_grad():
+                for param in params:
+                    param.add_(param.grad * scale)
+            job.opt.zero_grad()
+            synced(job, step)
+            with torch.no_grad():
+                for param, weight in zip(params, weights):
+                    param.copy_(weight)
+            job.opt.step()
+            job.opt.zero_grad()
+        return seen
+
+    compare_taken_over(loop, grad_sync)
