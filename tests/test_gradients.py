@@ -149,7 +149,8 @@ def test_a_read_waits_for_a_peer_whose_shard_is_still_landing():
         land(*args)
 
     GradientStore.land = late
-    Pairwise.total = lambda self, norms: norms  # NCCL's exchange does not stop the host either
+    total = Pairwise.total  # NCCL's exchange of norms does not stop the host either
+    Pairwise.total = lambda self, sums: sums if sums.is_floating_point() else total(self, sums)
     compare(each(lambda p: p.grad.clone()), bucket_cap_mb=1)
 
 

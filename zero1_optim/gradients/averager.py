@@ -5,6 +5,7 @@ import gc
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from .. import _torch
@@ -21,7 +22,7 @@ from .pace import Pace
 from .reductions import AllReduce, ReduceScatter
 from .round import Reducer, Round, finish
 from .store import UNFINISHED
-from .tensor import ShardedGradient, fetch, plain, unfetched
+from .tensor import ShardedGradient, aten, fetch, plain, shortcut, unfetched
 from .tied import TiedEmbeddings
 
 
@@ -86,9 +87,7 @@ class Averager:
         self._tied = TiedEmbeddings()
         self._backward: Backward | None = None
         self._wrappers: list[tuple[ddp.Wrapper, Intent]] = []
-        self._entered: Tensor | None = None
         self._suspect = False
-        self._quiet = False  # one wrapper averages this whole pass, so nothing needs noting
         # Parameters by id(): touched in this pass; averaged since the last step; touched since.
         self._touched: set[int] = set()
         self._settled: set[int] = set()  # averaged in this pass
@@ -164,10 +163,11 @@ class Averager:
     def before_accumulate(self, param: Tensor, gradients: Any) -> None:
         if self._backward is None or self._backward.callback() is None:
             self._join_pass(param)
-        self._entered = param
         grad = param.grad
         if type(grad) is ShardedGradient:  # the round has noted its share; autograd starts anew
             param.grad = None if grad.gradient.unfinished else plain(grad)
+            if self.round is not None:
+                self.round.note_if_late(self.round.params.numbers.get(id(param), -1))
 
     @_torch.never_compile_callback
     def after_accumulate(self, param: Tensor) -> None:
@@ -175,19 +175,19 @@ class Averager:
             if not self._owner.has_peers():
                 return
             self._join_pass(param)
-        if self._quiet:
+        key, round_ = id(param), self.round
+        self._touched.add(key)
+        if round_ is None:
             return
+        missing = round_.countdown.get(key)
+        if missing and len(missing) > 1:
+            return missing.discard(key)
         with lock:
-            self._touched.add(id(param))
-            round_ = self.round
-            if round_ is not None:
-                if self._entered is not param and self._hears_nodes:
-                    self.hooks.add_before(param)
-                try:
-                    round_.arrive(round_.params.numbers.get(id(param), -1), param)
-                except BaseException:
-                    with round_.reducer.transports.team.watch.together("a backward pass"):
-                        raise
+            try:
+                round_.arrive(round_.params.numbers.get(key, -1), param)
+            except BaseException:
+                with round_.reducer.transports.team.watch.together("a backward pass"):
+                    raise
 
     @_torch.never_compile  # compiled autograd inlines the hooks
     def _join_pass(self, param: Tensor) -> None:
@@ -201,7 +201,7 @@ class Averager:
     def _begin(self, first: Tensor) -> None:
         backward = Backward.running()
         self.check_finished()
-        self._backward, self._quiet, self._settled = backward, False, set()
+        self._backward, self._settled = backward, set()
         backward.participants.append(self)
         self._tied.begin(self.hooks.params, self.hooks)
         if self.reducer is None and not self.no_sync:
@@ -224,15 +224,11 @@ class Averager:
         team = self.reducer.transports.team
         self._check_wrappers(team.watch.ranks)
         self._owner.notify_join()
-        self._quiet = not ours and len(self._wrappers) == 1 and not self.no_sync
         if ours:
+            self.hooks.hold_nodes(first)
             self.round = self._open(*self._divide(self._wrappers))
         number = self._owner.params.numbers.get(id(first), -1)
         backward.announce(team, self._owner.number, self, number)
-
-    @property
-    def _hears_nodes(self) -> bool:
-        return isinstance(self.round, ReduceScatter) or not self._owner.params.on_cpu
 
     def forecast(self) -> tuple[Reducer | None, bytes]:
         """On an accelerator, which of the parameters that we will average this pass reaches."""
@@ -273,7 +269,6 @@ class Averager:
     def ending_round(self, following: bool) -> Iterator[Round]:
         """The round to finish: this pass's, or one that this rank's own pass had no share in."""
         round_, self.round = self.round, None
-        hooked = set() if round_ is None else self._touched
         if round_ is None:
             ours = set() if following else set(self.hooks.params)
             for wrapper in ddp.wrappers(ours) if Backward.current else ():
@@ -281,12 +276,8 @@ class Averager:
             round_ = self._open(ours, set(), following)
             round_.start(Pace())
         yield round_
-        tensors = [round_.params.tensors[param] for param in round_.ours]
-        self._note_averaged(set(map(id, tensors)))
-        # Autograd must not add to a stand-in, also where no pass of this rank has come by yet.
-        for tensor in tensors:
-            if id(tensor) not in hooked and type(tensor.grad) is ShardedGradient:
-                self.hooks.add_before(tensor)
+        tensors = round_.params.tensors
+        self._note_averaged({id(tensors[param]) for param in round_.ours})
 
     def backward_ended(self, failed: bool) -> None:
         self._tied.end()
@@ -298,7 +289,7 @@ class Averager:
         self._local |= self._touched - self._settled
         if self.round is not None:
             self.broken, self.round, self._suspect = self.round, None, True
-        self._backward, self._entered, self._wrappers, self._touched = None, None, [], set()
+        self._backward, self._wrappers, self._touched = None, [], set()
         _sweep()
 
     def _note_averaged(self, keys: set[int] | frozenset[int]) -> None:
@@ -375,6 +366,24 @@ class Averager:
         if mode != "auto" and not any(obstacles):
             return f"{mode}, in place of DistributedDataParallel"
         return "external, by DistributedDataParallel"
+
+
+@shortcut(aten.add_.Tensor, aten.add.Tensor)
+def _accumulate(func: Any, grad: Tensor, addend: Any, **options: Any) -> Any:
+    """Autograd is adding to a stand-in. Does what `before_accumulate` will do from now on.
+
+    A hook on every parameter would cost each pass, though most loops clear their gradients.
+    """
+    param = getattr(_torch.running_node(), "variable", None)
+    averager = next((a for a in _averagers if id(param) in a.hooks.params), None)
+    if averager is None or param is None or param.grad is not grad or options:
+        return NotImplemented
+    averager.hooks.add_before(param)
+    with torch.set_grad_enabled(func is aten.add.Tensor):  # which autograd uses under create_graph
+        averager.before_accumulate(param, None)
+    total = torch.zeros_like(param, dtype=grad.dtype) if param.grad is None else param.grad
+    param.grad = total = func(total, addend)
+    return grad if func is aten.add_.Tensor else total
 
 
 def _make_plain(params: list[Tensor]) -> None:

@@ -23,7 +23,8 @@ class Hooks:
         self.params: dict[int, Tensor] = {}  # by id()
         self._listener = listener
         self._after: dict[int, RemovableHandle] = {}
-        self._before: dict[int, tuple[Any, RemovableHandle]] = {}  # with the node, to keep it alive
+        self._before: dict[int, RemovableHandle] = {}
+        self._nodes: dict[int, Any] = {}  # autograd's, which accumulate into p.grad
         self._identities: dict[int, int] = {}
 
     def __contains__(self, hook: Any) -> bool:
@@ -38,29 +39,34 @@ class Hooks:
         self._identities[id(param)] = _torch.identity(param)
 
     def add_before(self, param: Tensor) -> None:
-        """Hooks the node that accumulates into ``p.grad``, which a cast or a move replaces.
+        """Hooks the node that accumulates into ``p.grad``.
 
         A hook on the tensor would also fire for torch.autograd.grad, which accumulates nothing.
         """
         self._remove_before(id(param))
-        with torch.inference_mode(False), torch.enable_grad(), _unfrozen(param):
-            node = torch.autograd.graph.get_gradient_edge(param).node
+        node = self._nodes[id(param)] = _node(param)
         hook = functools.partial(self._listener.before_accumulate, param)
-        self._before[id(param)] = node, node.register_prehook(hook)
+        self._before[id(param)] = node.register_prehook(hook)
+
+    def hold_nodes(self, sample: Tensor) -> None:
+        """Spares each forward pass making them. A cast or a move replaces them all."""
+        if len(self._nodes) < len(self._after) or self._nodes[id(sample)] is not _node(sample):
+            self._nodes = {key: _node(self.params[key]) for key in self._after}
 
     def reached(self, keys: Sequence[int]) -> bytes:
         """For each parameter, whether the running pass will reach it.
 
         What lies inside a reentrant checkpoint cannot be seen from outside it.
         """
-        for key in [key for key in keys if key not in self._before and key in self._after]:
-            self.add_before(self.params[key])
-        nodes = [self._before[key][0] for key in keys if key in self._before]
-        return bytes(map(_torch.will_run, nodes))
+        keys = [key for key in keys if key in self._after]
+        if keys:
+            self.hold_nodes(self.params[keys[0]])
+        return bytes(map(_torch.will_run, map(self._nodes.__getitem__, keys)))
 
     def remove(self, key: int) -> None:
         del self.params[key], self._identities[key]
         self._remove_before(key)
+        self._nodes.pop(key, None)
         if key in self._after:
             self._after.pop(key).remove()
 
@@ -72,7 +78,12 @@ class Hooks:
 
     def _remove_before(self, key: int) -> None:
         if key in self._before:
-            self._before.pop(key)[1].remove()
+            self._before.pop(key).remove()
+
+
+def _node(param: Tensor) -> Any:
+    with torch.inference_mode(False), torch.enable_grad(), _unfrozen(param):
+        return torch.autograd.graph.get_gradient_edge(param).node
 
 
 @contextlib.contextmanager

@@ -174,9 +174,10 @@ class AllReduce(Round):
         return self.reducer.transports.native(flat.device).all_reduce(flat, land)
 
     def use_on_this_stream(self, device: torch.device) -> None:
-        for total, _ in self._averages.values():
-            if total.device == device:
-                total.record_stream(torch.accelerator.current_stream(device))
+        totals = [total for total, _ in self._averages.values()]
+        for tensor in (*totals, *map(self.gradient, self.ours)):
+            if tensor is not None and tensor.device == device:
+                tensor.record_stream(torch.accelerator.current_stream(device))
 
     def publish(self, present: set[int], unsent: list[Bucket]) -> None:
         share, _ = self.shares()

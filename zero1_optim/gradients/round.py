@@ -43,6 +43,7 @@ class Reducer:
         self.divide_by_all = True  # under Join, False divides by the ranks that still have inputs
         self.impatient_rounds = self.backoff = 0  # see `Eager`
         self.numbers = [[span.param for span in bucket.spans] for bucket in plan.buckets]
+        self.keys = [{id(tensors[param]) for param in params} for params in self.numbers]
         self.buckets_of = [[bucket.number for bucket, _ in spans] for spans in plan.spans]
 
 
@@ -74,13 +75,17 @@ class Round:
         self.in_flight_bytes = 0
         self.pace = Pace()
         self._following, self._held = following, held
-        self._waiting = ours - held  # for their first gradient
         self._sent: set[int] = set()
         self._late: set[int] = set()
         tensors = self.params.tensors
-        trainable = {param for param in ours if tensors[param].requires_grad}
-        self._missing = [len(trainable.intersection(params)) for params in reducer.numbers]
-        self._expected = [count > 0 for count in self._missing]
+        trainable = {id(tensors[param]) for param in ours if tensors[param].requires_grad}
+        # For each bucket, the parameters that have no gradient yet, by id().
+        self._missing = [trainable & keys for keys in reducer.keys]
+        self._expected = list(map(bool, self._missing))
+        # Until a bucket's last gradient, a hook on the CPU has only to strike its parameter off.
+        self.countdown: dict[int, set[int]] = {}
+        for missing in self._missing if self.store.layout.on_cpu and not held else ():
+            self.countdown.update(dict.fromkeys(missing, missing))
         self._stamps = [0] * len(self.plan.buckets)
         # A frozen bucket never completes, and must not hold others back.
         stretches = itertools.groupby(reducer.order, self._expected.__getitem__)
@@ -136,21 +141,25 @@ class Round:
     def arrive(self, param: int, tensor: Tensor) -> None:
         pace = self.pace
         ready = pace.postponed
-        if param in self._sent:  # a weight shared with a reentrant checkpoint
-            if param in self.ours:
-                self._late.add(param)
-        elif param in self._waiting:
-            self._waiting.remove(param)
+        if param in self._sent:
+            self.note_if_late(param)
+        elif param in self.ours and param not in self._held:
             for bucket in self.reducer.buckets_of[param]:
-                self._missing[bucket] -= 1
-                if not self._missing[bucket]:
-                    self._stamps[bucket], ready = next(pace.clock), True
+                if id(tensor) in (missing := self._missing[bucket]):
+                    missing.remove(id(tensor))
+                    if not missing:
+                        self._stamps[bucket], ready = next(pace.clock), True
         if not tensor.is_cpu:
             self._streams.add(_torch.stream_of(tensor.get_device()))
         if ready:
             # The user's hooks on this parameter may run after ours, and expect the gradient.
             pace.postponed = _torch.gradient_hook_count(tensor) > 1
             pace.advance(self, tensor if pace.postponed else None)
+
+    def note_if_late(self, param: int) -> None:
+        """A weight that is shared with a reentrant checkpoint gets more after it has been sent."""
+        if param in self._sent and param in self.ours:
+            self._late.add(param)
 
     def is_complete(self, position: int, busy: Tensor | None) -> bool:
         """Whether the bucket at a place in the order can be sent, with nothing of ``busy``."""
@@ -306,7 +315,10 @@ class Round:
     def _launch(self, wave: list[Bucket], again: bool) -> None:
         sizes = list(map(self.store.layout.nbytes, wave))
         full = self.store.layout.bucket_bytes
-        self.pace.make_room(self, 2 * full - max(sum(sizes), full))  # two buckets in all
+        # Two buckets in all. Packing many small tensors on a CPU takes an uneven time, and a third
+        # spares each rank the wait for the slowest.
+        allowed = 3 if self.store.layout.on_cpu and len(wave[0].spans) > 1 else 2
+        self.pace.make_room(self, allowed * full - max(sum(sizes), full))
         with torch.no_grad(), _torch.phase("reduce_bucket"):
             transfers = self.send(wave, again)
         for bucket in wave:

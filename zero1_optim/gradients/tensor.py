@@ -355,3 +355,8 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     )
     for func in funcs
 }
+
+
+def shortcut(*funcs: Any) -> Callable[[Callable[..., Any]], None]:
+    """Registers a shortcut that needs more than this file knows."""
+    return lambda function: _SHORTCUTS.update(dict.fromkeys(funcs, function))

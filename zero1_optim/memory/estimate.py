@@ -208,7 +208,8 @@ class _Model:
         full_bytes, bucket_bytes = self._gradient_bytes, self._bucket_bytes(size)
         wave = max(gradient_wave_limit(bucket_bytes, self._on_cpu), bucket_bytes)
         waiting = 2 * self._largest_bytes + min(wave, full_bytes)
-        sent = min(2 * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
+        under_way = 3 if self._on_cpu and self._largest_bytes < bucket_bytes else 2  # when packed
+        sent = min(under_way * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
         received = sent
         if self._on_cpu:  # a bucket's one owner hears from every peer
             received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
