@@ -65,6 +65,7 @@ DEFAULT_CASES = (
 )
 _ON_REQUEST = (
     _memory_case("memory-no-sync", micro_batches=2, no_sync=True),
+    Case("large", model="273m", tokens=2048, fused=True),  # for GPUs
     Case("tiny", model="tiny", rounds=2, steps=2),
 )
 CASES = {case.name: case for case in (*DEFAULT_CASES, *_ON_REQUEST)}

@@ -62,7 +62,7 @@ def choose(timeout=TIMEOUT):
 def bound():
     """Trains a step, adds a second private group, and says where the two listen."""
     before = sockets("LISTEN")
-    param = torch.zeros(8, requires_grad=True)
+    param = torch.zeros(8, device="cpu", requires_grad=True)
     optimizer = ShardedOptimizer(torch.optim.SGD, [param], lr=1, timeout=TIMEOUT)
     param.sum().backward()
     optimizer.step()
