@@ -161,7 +161,7 @@ def test_wrappers_leave_no_trace_in_the_names(tmp_path):
         assert_identical(snapshot(model, optimizer)[1:], expected[1:])
 
 
-@ranks(2)
+@ranks(2, simulated=True)
 def test_resumes_under_ddp_and_with_an_overlapped_gather(tmp_path):
     for ddp in (True, False):
         results = []

@@ -73,7 +73,7 @@ def test_wrapped_after_the_optimizer_was_built_or_has_stepped(grad_sync):
 
 
 @MODES
-@ranks(2)
+@ranks(2, simulated=True)
 def test_parameters_that_ddp_does_not_cover(grad_sync):
     def loop(job):
         job.module[0].requires_grad_(False)

@@ -340,7 +340,7 @@ def test_a_wrapper_that_is_taken_over_holds_no_buckets():
     def held(wrap):
         gc.collect()
         before = simdevice.counts()["allocated"]
-        job = start(wrap, wide, grad_sync="reduce_scatter")
+        job = start(wrap, wide, grad_sync="reduce_scatter", bucket_cap_mb=0.1)
         train(job, 3)
         nbytes = simdevice.counts()["allocated"] - before
         job.opt.close()

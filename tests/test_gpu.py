@@ -100,10 +100,7 @@ def one_optimizer_after_another():
     compare(make_model=on_gpu, tol=1e-5)
 
 
-_STALLS = pytest.mark.xfail(reason="DDP's second forward pass waits with CUDA's lock held")
-
-
-@pytest.mark.parametrize("wrap", [False, pytest.param(True, marks=_STALLS)])
+@pytest.mark.parametrize("wrap", [False, True])
 @ranks(2, backend="nccl")
 def test_saving_while_the_peer_runs_ahead(wrap):
     """More tensors are copied than torch has streams, while the peer's collective waits."""

@@ -118,7 +118,7 @@ def test_reads_and_writes(setup):
 
 
 @SETUPS
-@ranks(3)
+@ranks(3, simulated=True)
 def test_one_rank_reads_while_the_others_wait_or_run_ahead(setup):
     def loop(job):
         seen = []
@@ -155,7 +155,7 @@ def test_a_read_waits_for_a_peer_whose_shard_is_still_landing():
 
 
 @SETUPS
-@ranks(2)
+@ranks(2, simulated=True)
 def test_every_way_to_zero_and_to_step(setup):
     def loop(job):
         for step, zero in enumerate(

@@ -62,7 +62,7 @@ def test_unused_parameters_and_orders_that_differ_by_rank(grad_sync, native):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @MODES
-@ranks(2)
+@ranks(2, simulated=True)
 def test_activation_checkpointing_with_shared_weights(grad_sync, reentrant):
     def loop(job):
         first, second = job.module[:2]
@@ -99,7 +99,7 @@ def test_retained_graphs_penalties_and_autograd_grad_on_one_rank(grad_sync):
     compare(loop, grad_sync=grad_sync)
 
 
-@ranks(2)
+@ranks(2, simulated=True)
 def test_a_gan_and_an_optimizer_that_one_rank_never_reaches():
     def loop(job):
         generator, critic, rare = job.module[:3]
@@ -246,7 +246,7 @@ def failing_backward(job, depth):
 
 
 @MODES
-@ranks(3)
+@ranks(3, simulated=True)
 def test_training_goes_on_after_a_backward_that_raised(grad_sync):
     def loop(job):
         for zero in (job.opt.zero_grad, functools.partial(job.module.zero_grad, False)):

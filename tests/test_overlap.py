@@ -77,7 +77,7 @@ def test_no_read_is_early(native):
         compare(functools.partial(overlapped, read=read), Tangled, ADAMW(), tol=1e-5)
 
 
-@ranks(2)
+@ranks(2, simulated=True)
 def test_ranks_need_not_all_overlap():
     def loop(job):
         if job.sharded and rank() == 0:

@@ -124,7 +124,7 @@ class Odd(nn.Module):
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["pairwise", "native"])
-@ranks(2, 3)
+@ranks(2, 3, simulated=True)
 def test_odd_parameters(native):
     def loop(job):
         for step in range(4):
@@ -142,7 +142,7 @@ def test_odd_parameters(native):
 
 
 @pytest.mark.parametrize("partition", ["elements", "tensors"])
-@ranks(4)
+@ranks(4, simulated=True)
 def test_more_ranks_than_elements(partition):
     def loop(job):
         for step in range(3):
@@ -210,7 +210,7 @@ def test_dealt_tensors_are_updated_in_slices_and_saved(tmp_path):
     assert_same(*masters, tol=1e-5)
 
 
-@ranks(3)
+@ranks(3, simulated=True)
 def test_groups_names_and_schedulers():
     def groups(module):
         named = list(module.named_parameters())

@@ -44,7 +44,7 @@ def masters(job):
 
 
 @pytest.mark.parametrize("partition", ["elements", "tensors"])
-@ranks(1, 3)
+@ranks(1, 3, simulated=True)
 def test_masters_follow_the_plain_optimizer_in_float32(partition):
     job = start(partition=partition)
     copies = [p.detach().float() for p in job.module.parameters()]
@@ -87,7 +87,7 @@ def test_small_updates_accumulate_with_masters_only(master_dtype, expected):
     assert weight.eq(torch.tensor(expected).bfloat16()).all()
 
 
-@ranks(1, 2)
+@ranks(1, 2, simulated=True)
 def test_weights_written_from_outside_win():
     train(job := start(SGD(weight_decay=0)), 2)
     before = [master.to(torch.get_default_device(), copy=True) for master in masters(job)]

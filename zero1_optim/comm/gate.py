@@ -99,7 +99,6 @@ class Gate:
         self.steps = 0  # for messages only
         self.worker = Worker("gate")
         self._link, self._watch, self._repair = link, watch, repair
-        self._inbox = host_bytes(8 + _HEADER.size + PAYLOAD_BYTES)
 
     def meet(
         self,
@@ -184,7 +183,7 @@ class Gate:
 
     def _combine(self, header: _Header) -> _Header:
         mine = _HEADER.pack(*header[:-1]) + header.payload
-        union = self._link.union(GATE_TAG, mine, self._inbox)
+        union = self._link.union(GATE_TAG, mine, host_bytes(8 + _HEADER.size + PAYLOAD_BYTES))
         return _Header._make((*_HEADER.unpack_from(union), union[_HEADER.size :]))
 
     def _wait(
