@@ -14,8 +14,8 @@ from benchmarks.local import Figures, print_table, run_job
 from benchmarks.memory import PeakMeter
 from benchmarks.model import SHAPES, build_model, make_batch, parameter_bytes
 from zero1_optim import ShardedAdamW
-from zero1_optim.options import Options
-from zero1_optim.plan import Spec, make_plan, part_numel
+from zero1_optim.layout.options import Options
+from zero1_optim.layout.plan import Spec, make_plan, part_numel
 
 # The tensors of a 6.7-billion-parameter decoder with 32 layers of width 4,096.
 _LAYER = [4096 * 4096] * 4 + [4096 * 11008] * 3 + [4096] * 2

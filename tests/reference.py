@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from zero1_optim import ShardedOptimizer
-from zero1_optim.comm import transport
+from zero1_optim.comm.transport import native as transport
 from zero1_optim.gradients.store import GradientStore
 
 TINY_BUCKETS = 0.002  # MiB: the small model then has packed buckets and sliced ones

@@ -16,7 +16,7 @@ from tests.harness import ranks
 from tests.reference import SGD, batch, clip, compare, count_fetches, mlp, rank, train
 from tests.test_tied import Language
 from zero1_optim import load_checkpoint, save_checkpoint
-from zero1_optim.gradients import tied
+from zero1_optim.gradients import tied_embeddings as tied
 
 BACKENDS = pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]

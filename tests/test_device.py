@@ -18,7 +18,7 @@ from tests.harness import SIMULATED, ranks
 from tests.reference import ADAMW, SGD, Job, batch, clip, compare, mlp, rank, size, train
 from tests.test_graphs import Summed, experts, run_through
 from zero1_optim import _torch
-from zero1_optim.comm import watch
+from zero1_optim.comm import monitor as watch
 from zero1_optim.comm.link import Link
 
 on_device = functools.partial(ranks, backend=SIMULATED)

@@ -15,8 +15,8 @@ from torch import nn
 from tests.harness import launch, ranks, report
 from tests.reference import ADAMW, SGD, Job, mlp, rank, train
 from zero1_optim import ShardedAdamW, ShardedOptimizer
-from zero1_optim.comm import watch
-from zero1_optim.comm.side import HostCopier
+from zero1_optim.comm import monitor as watch
+from zero1_optim.comm.rpc import HostCopier
 
 
 def start(wrap=False, **options):

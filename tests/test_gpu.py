@@ -14,7 +14,7 @@ from tests.harness import ranks, run
 from tests.reference import ADAMW, clip, compare, mlp, rank, train
 from tests.test_tied import Language, spy
 from zero1_optim import ShardedAdamW
-from zero1_optim.comm.transport import Native
+from zero1_optim.comm.transport.native import Native
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

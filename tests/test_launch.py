@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zero1_optim.launch import launched_ranks, read_launch, rendezvous_url
+from zero1_optim.comm.launch import launched_ranks, read_launch, rendezvous_url
 
 
 def variables(text):

@@ -22,7 +22,8 @@ from tests.reference import (
     train,
     use_native_transport,
 )
-from zero1_optim import ShardedAdamW, load_checkpoint, save_checkpoint, slots
+from zero1_optim import ShardedAdamW, load_checkpoint, save_checkpoint
+from zero1_optim.update import slots
 
 ARGUMENTS = {
     "Adadelta": {"lr": 1.0, "weight_decay": 0.1},

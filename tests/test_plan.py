@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zero1_optim.plan import ALIGNMENT, Spec, make_plan, part_numel
+from zero1_optim.layout.plan import ALIGNMENT, Spec, make_plan, part_numel
 
 SPECS = st.lists(
     st.builds(

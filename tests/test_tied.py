@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.harness import ranks
 from tests.reference import Job, assert_same, clip, compare, generator, rank, train
 from zero1_optim import ShardedAdamW
-from zero1_optim.gradients import tied
+from zero1_optim.gradients import tied_embeddings as tied
 
 WORDS, WIDTH = 64, 6
 

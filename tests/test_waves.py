@@ -11,9 +11,10 @@ from torch import nn
 
 from tests.harness import cpu_only, ranks
 from tests.reference import batch, clip, compare, rank
-from zero1_optim import ShardedOptimizer, plan
+from zero1_optim import ShardedOptimizer
 from zero1_optim.gradients.round import Round
-from zero1_optim.parameters import Layout, Parameters
+from zero1_optim.layout import plan
+from zero1_optim.layout.parameters import Layout, Parameters
 
 WIDTH = 32
 ONE_LAYER_MB = 4 * WIDTH**2 / 2**20

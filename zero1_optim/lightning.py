@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .layout.options import DEFAULT_BUCKET_CAP_MB, Options
 from .optimizer import ShardedOptimizer, sharded
-from .options import DEFAULT_BUCKET_CAP_MB, Options
 
 try:
     from lightning.pytorch import Trainer

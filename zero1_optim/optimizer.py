@@ -16,13 +16,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from . import _torch
-from .base import Base, cloned_base, resolve_options
 from .comm.gate import Point
-from .engine import Engine
-from .join import FollowHook
-from .options import DEFAULT_BUCKET_CAP_MB, Options
-from .parameters import Parameters
-from .summary import summarise
+from .engine.engine import Engine
+from .engine.join import FollowHook
+from .engine.summary import summarise
+from .layout.options import DEFAULT_BUCKET_CAP_MB, Options
+from .layout.parameters import Parameters
+from .update.inner import Base, cloned_base, resolve_options
 
 
 class ShardedOptimizer(Optimizer, Joinable):

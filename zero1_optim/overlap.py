@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from . import _torch
-from .gradients.tensor import leaves
-from .parameters import Parameters
-from .weights import Weights
+from .gradients.stand_in import leaves
+from .layout.parameters import Parameters
+from .update.gather import Weights
 
 _waits: dict[int, Callable[[], None]] = {}  # by id() of the parameter
 

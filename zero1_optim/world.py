@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .launch import TORCHRUN, Launch, launched_ranks, read_launch, rendezvous_url
+from .comm.launch import TORCHRUN, Launch, launched_ranks, read_launch, rendezvous_url
 
 _T = TypeVar("_T")
 _NATIVE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ..engine import Engine
+from ..engine.engine import Engine
 from .manifest import Manifest, describe_class
 from .weights import Weights
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from .. import _torch
 from ..comm.gate import Point
-from ..engine import Engine
+from ..engine.engine import Engine
 from ..optimizer import ShardedOptimizer
-from ..shard import State
-from ..state import Deferred, Loaded, reshard
+from ..update.reshard import Deferred, Loaded, reshard
+from ..update.updater import State
 from . import fit, folder
 from .manifest import Manifest
 from .ranks import Ranks

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..engine import Engine
-from ..plan import Bucket, Plan, Span
+from ..engine.engine import Engine
+from ..layout.plan import Bucket, Plan, Span
 
 FORMAT = "zero1_optim checkpoint"
 VERSION = 1

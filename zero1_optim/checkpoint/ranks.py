@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..comm.gate import Point
-from ..comm.watch import name_ranks
+from ..comm.monitor import name_ranks
 from ..optimizer import ShardedOptimizer
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..comm.gate import Point
-from ..engine import Engine
+from ..engine.engine import Engine
 from ..optimizer import ShardedOptimizer
 from . import folder
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .. import _torch
-from ..parameters import Parameters
+from ..layout.parameters import Parameters
 from .values import is_dense
 
 _OUTSIDE = "<outside the model>"

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .link import GATE_TAG, Link, Worker, host_bytes, to_bytes, to_tensor
-from .watch import BYSTANDER_SECONDS, Status, Watch
+from .monitor import BYSTANDER_SECONDS, Status, Watch
 
 SLOTS = 256  # members are flagged by their number modulo this
 PAYLOAD_BYTES = 1 << 16  # the most that can ride along with a meeting

@@ -23,11 +23,11 @@ import torch.distributed as dist
 
 from .. import _torch
 from .address import choose_address
-from .communicators import Communicators
 from .gate import SLOTS, Gate, Meeting, Point
 from .link import Link
-from .side import SideChannel
-from .watch import Watch
+from .monitor import Watch
+from .rpc import SideChannel
+from .transport.communicators import Communicators
 
 _log = logging.getLogger("zero1_optim")
 _lock = threading.RLock()

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .side import Refusal
-from .watch import Watch
+from .monitor import Watch
+from .rpc import Refusal
 
 
 class VersionedService:

@@ -5,7 +5,7 @@ import os
 from datetime import timedelta
 from pathlib import Path
 
-from ..launch import read_launch, rendezvous_url
+from ..comm.launch import read_launch, rendezvous_url
 from .compare import CHECKED_STEPS
 from .job import Job
 from .text import MAX_BYTES, read_text

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .. import _torch
 from ..comm.gate import Point
+from ..comm.monitor import name_ranks
 from ..comm.team import in_order
-from ..comm.watch import name_ranks
-from ..options import Options
-from ..parameters import Parameters
+from ..layout.options import Options
+from ..layout.parameters import Parameters
 from . import ddp
 from .backward import Backward, lock
 from .ddp import Intent
@@ -21,9 +21,9 @@ from .hooks import Hooks
 from .pace import Pace
 from .reductions import AllReduce, ReduceScatter
 from .round import Reducer, Round, finish
+from .stand_in import ShardedGradient, aten, fetch, plain, shortcut, unfetched
 from .store import UNFINISHED
-from .tensor import ShardedGradient, aten, fetch, plain, shortcut, unfetched
-from .tied import TiedEmbeddings
+from .tied_embeddings import TiedEmbeddings
 
 
 class Owner(Protocol):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.transport import Summand, Transfer
-from ..plan import Bucket
+from ..comm.transport.native import Summand, Transfer
+from ..layout.plan import Bucket
 from .round import Round
+from .stand_in import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
 from .store import Gradient
-from .tensor import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
 
 
 class _Alias:

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..comm.transport import Transfer, Transports
-from ..options import Options
-from ..plan import Bucket, gradient_wave_limit
+from ..comm.transport.native import Transfer, Transports
+from ..layout.options import Options
+from ..layout.plan import Bucket, gradient_wave_limit
 from .pace import Pace, catch_up
 from .store import GradientStore
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..parameters import Layout
-from ..plan import Piece
+from ..layout.parameters import Layout
+from ..layout.plan import Piece
+from .stand_in import all_unfetched, plain
 from .store import GradientStore
-from .tensor import all_unfetched, plain
 
 
 class Source:

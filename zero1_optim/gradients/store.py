@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..comm.side import MAX_ITEMS
-from ..comm.transport import Transports
+from ..comm.rpc import MAX_ITEMS
+from ..comm.transport.native import Transports
 from ..comm.versioned import VersionedService
-from ..options import Options
-from ..parameters import Layout
-from ..plan import Bucket, Piece, part_numel
+from ..layout.options import Options
+from ..layout.parameters import Layout
+from ..layout.plan import Bucket, Piece, part_numel
 
 Factor = float | Tensor  # a tensor on accelerators, where reading its value would stall
 

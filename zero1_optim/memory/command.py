@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..options import DEFAULT_BUCKET_CAP_MB
+from ..layout.options import DEFAULT_BUCKET_CAP_MB
 from .count import parse_count
 from .estimate import estimate_memory
 

@@ -10,10 +10,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..base import Base, resolve_options
-from ..options import DEFAULT_BUCKET_CAP_MB, Options
-from ..parameters import Groups, Parameters
-from ..plan import DEALT_BYTES, bucket_limit, gradient_wave_limit, make_plan, update_wave_limit
+from ..layout.options import DEFAULT_BUCKET_CAP_MB, Options
+from ..layout.parameters import Groups, Parameters
+from ..layout.plan import (
+    DEALT_BYTES,
+    bucket_limit,
+    gradient_wave_limit,
+    make_plan,
+    update_wave_limit,
+)
+from ..update.inner import Base, resolve_options
 from .count import parse_count
 from .trial import trial_state_bytes
 

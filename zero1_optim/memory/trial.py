@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base import Base
+from ..update.inner import Base
 
 
 class _AnyValue(TorchFunctionMode):

@@ -13,25 +13,27 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from . import _torch, agreement, late
-from .base import Base
-from .comm.gate import Meeting, Point
-from .comm.team import Team, enlist
-from .comm.transport import Transports
+from .. import _torch
+from ..comm.gate import Meeting, Point
+from ..comm.team import Team, enlist
+from ..comm.transport.native import Transports
+from ..gradients import ddp
+from ..gradients.averager import Averager, collect_garbage_optimizers
+from ..gradients.backward import Backward
+from ..gradients.round import Reducer, Round, drain
+from ..gradients.stand_in import abandon_gradients, make_gradients_plain
+from ..gradients.store import GradientStore
+from ..layout.options import Options
+from ..layout.parameters import Groups, Layout, Parameters
+from ..overlap import Overlap
+from ..update.gather import Weights
+from ..update.inner import Base
+from ..update.local_state import Holding
+from ..update.updater import Plain, Shard
+from . import agreement
+from . import deferred_connect as late
 from .edits import Edits
-from .gradients import ddp
-from .gradients.averager import Averager, collect_garbage_optimizers
-from .gradients.backward import Backward
-from .gradients.round import Reducer, Round, drain
-from .gradients.store import GradientStore
-from .gradients.tensor import abandon_gradients, make_gradients_plain
-from .holding import Holding
-from .options import Options
-from .overlap import Overlap
-from .parameters import Groups, Layout, Parameters
-from .shard import Plain, Shard
 from .stepper import Stepper, step_alone
-from .weights import Weights
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _torch
-from .base import Base
-from .comm.team import Team
-from .options import Options
-from .parameters import Groups, Parameters, hyperparameters
+from .. import _torch
+from ..comm.team import Team
+from ..layout.options import Options
+from ..layout.parameters import Groups, Parameters, hyperparameters
+from ..update.inner import Base
 
 _AWAITED = "the comparison of the ranks' optimizers"
 _SAME_MODEL = "build the same model on every rank, and pass its parameters in the same order"

@@ -9,14 +9,14 @@ import weakref
 import torch
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
-from . import _torch
-from .comm.gate import Point
-from .comm.link import Worker
-from .comm.side import stream_apart
-from .comm.team import Team
+from .. import _torch
+from ..comm.gate import Point
+from ..comm.link import Worker
+from ..comm.rpc import stream_apart
+from ..comm.team import Team
+from ..gradients import ddp
+from ..gradients.backward import finish_rounds
 from .engine import Engine
-from .gradients import ddp
-from .gradients.backward import finish_rounds
 
 # The teams inside a Join, each with its follower once this rank has run out.
 _joining: dict[Team, "_Follower | None"] = {}

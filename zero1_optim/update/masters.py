@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import _torch
+from .. import _torch
 
 MASTER = "master_param"  # the key of the master weights in a parameter's state
 

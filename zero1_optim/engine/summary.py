@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ..layout.plan import part_numel
 from .engine import Engine
-from .plan import part_numel
 
 _ROWS = 16
 

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch
-from .base import Base
-from .gradients.source import Source
+from .. import _torch
+from ..gradients.source import Source
+from ..layout.options import Options
+from ..layout.parameters import Groups, Layout, hyperparameters
+from ..layout.plan import Bucket
+from .gather import Weights
+from .inner import Base
 from .masters import MASTER, Pairs, copy_all, take_up_edits
-from .options import Options
-from .parameters import Groups, Layout, hyperparameters
-from .plan import Bucket
 from .runs import Run, State
 from .slots import Slot, make_slots, own_ranges
-from .weights import Weights
 
 
 class Shard:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .. import _torch
 from .link import Link, PeerLost
-from .side import Refusal, SideChannel
+from .rpc import Refusal, SideChannel
 
 T = TypeVar("T")
 Status = dict[str, Any]

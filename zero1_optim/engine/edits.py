@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import _torch
-from .comm.transport import Transports
-from .parameters import Parameters
+from .. import _torch
+from ..comm.transport.native import Transports
+from ..layout.parameters import Parameters
 
 _BITS = 1 << 16  # a parameter is flagged by its number modulo this
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

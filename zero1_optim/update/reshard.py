@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .base import Base, copy_scalar_attributes
-from .comm.side import MAX_ITEMS
+from ..comm.rpc import MAX_ITEMS
+from ..layout.options import Options
+from ..layout.parameters import Groups, Parameters, hyperparameters, part_shape
+from ..layout.plan import Piece, Plan
+from .inner import Base, copy_scalar_attributes
 from .masters import MASTER
-from .options import Options
-from .parameters import Groups, Parameters, hyperparameters, part_shape
-from .plan import Piece, Plan
-from .shard import State
+from .updater import State
 
 _BATCH_NUMEL = 1 << 22
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .parameters import Groups, hyperparameters
+from ..layout.parameters import Groups, hyperparameters
 from .probe import Coupling, probe
 
 

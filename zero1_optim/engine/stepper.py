@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch, agreement
-from .comm import codec
-from .comm.gate import Meeting, Point, digest
-from .comm.versioned import VersionedService
+from .. import _torch
+from ..comm import codec
+from ..comm.gate import Meeting, Point, digest
+from ..comm.versioned import VersionedService
+from ..gradients.averager import Averager
+from ..gradients.round import Reducer
+from ..gradients.source import Source
+from ..layout.parameters import Layout, hyperparameters
+from ..layout.plan import Bucket, update_wave_limit
+from ..overlap import Overlap
+from ..update.gather import Weights
+from ..update.updater import Shard
+from . import agreement
 from .edits import Edits
-from .gradients.averager import Averager
-from .gradients.round import Reducer
-from .gradients.source import Source
-from .overlap import Overlap
-from .parameters import Layout, hyperparameters
-from .plan import Bucket, update_wave_limit
-from .shard import Shard
-from .weights import Weights
 
 _UNAVERAGED = 1  # a flag at the gate
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .options import Options
-from .parameters import Layout
-from .plan import Piece, part_numel
+from ..layout.options import Options
+from ..layout.parameters import Layout
+from ..layout.plan import Piece, part_numel
+from .gather import Weights
 from .runs import CPU_SLICE_NUMEL
-from .weights import Weights
 
 
 @dataclass(eq=False, slots=True)

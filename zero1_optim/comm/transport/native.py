@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _torch
-from ..plan import Bucket
-from .link import FIRST_MEMBER_TAG, Posted, Worker, host_bytes
-from .team import Team
+from ... import _torch
+from ...layout.plan import Bucket
+from ..link import FIRST_MEMBER_TAG, Posted, Worker, host_bytes
+from ..team import Team
 
 T = TypeVar("T")
 

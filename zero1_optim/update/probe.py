@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _torch
-from .parameters import Groups, hyperparameters
+from .. import _torch
+from ..layout.parameters import Groups, hyperparameters
 
 _STEPS = 12  # rules that estimate their own rate hold it still for the first few
 

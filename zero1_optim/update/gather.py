@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .comm.transport import Native, Pairwise, Transfer
-from .parameters import Layout
-from .plan import Bucket
+from ..comm.transport.native import Native, Pairwise, Transfer
+from ..layout.parameters import Layout
+from ..layout.plan import Bucket
 
 _OFFSET = operator.attrgetter("offset")
 

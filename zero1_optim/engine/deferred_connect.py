@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .comm.team import all_arrive
-from .launch import launched_ranks
+from ..comm.launch import launched_ranks
+from ..comm.team import all_arrive
 
 _ARRIVAL_SECONDS = 10.0
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Base, copy_scalar_attributes
-from .comm.team import Team
-from .comm.versioned import VersionedService
-from .options import Options
-from .parameters import Groups, Layout, Parameters
-from .plan import whole_plan
-from .shard import Plain, Shard, State
-from .state import Loaded, PlainFormat, reshard, with_strides_of
+from ..comm.team import Team
+from ..comm.versioned import VersionedService
+from ..layout.options import Options
+from ..layout.parameters import Groups, Layout, Parameters
+from ..layout.plan import whole_plan
+from .inner import Base, copy_scalar_attributes
+from .reshard import Loaded, PlainFormat, reshard, with_strides_of
+from .updater import Plain, Shard, State
 
 _AWAITED = "a change of the optimizer's state"
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch
+from .. import _torch
 from .options import Options
 from .plan import Bucket, Piece, Plan, Spec, bucket_limit, make_plan, part_numel, whole_plan
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch
-from .plan import Piece
+from .. import _torch
+from ..layout.plan import Piece
 
 State = dict[Any, Any]
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .. import _torch
-from .gate import Gate
+from ... import _torch
+from ..gate import Gate
 
 _MARGIN = timedelta(seconds=30)  # our own time-out, which says more, should come first
 _AWAITED = "the creation of a communicator"
