@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import zero1_optim
+from tests.gradients.test_tied_embeddings import Language
 from tests.harness import ranks
 from tests.reference import SGD, batch, clip, compare, count_fetches, mlp, rank, train
-from tests.test_tied import Language
 from zero1_optim import load_checkpoint, save_checkpoint
 from zero1_optim.gradients import tied_embeddings as tied
 

@@ -24,7 +24,7 @@ def test_race_measures_every_contender(tmp_path):
     finished = subprocess.run(
         [sys.executable, "-m", "benchmarks.race", "--cases", "tiny", "--device", "cpu"]
         + ["--output", str(tmp_path), "--contenders", *names],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )

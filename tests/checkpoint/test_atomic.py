@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from tests.checkpoint.test_checkpoint import assert_identical, build, snapshot, train
 from tests.harness import launch, ranks, report
 from tests.reference import rank
-from tests.test_checkpoint import assert_identical, build, snapshot, train
 from zero1_optim import load_checkpoint, save_checkpoint
 
 FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")

@@ -41,7 +41,7 @@ def test_under_real_launchers(launcher, ending):
     prefix = [*torchrun, f"--master-port={free_port()}"] if launcher == "torchrun" else []
     with subprocess.Popen(
         [sys.executable, *prefix, "-m", "tests.exiting", launcher, ending],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -14,7 +14,7 @@ from benchmarks.memory import can_measure
 def test_memory_follows_the_shard():
     finished = subprocess.run(
         [sys.executable, "-m", "benchmarks.checkpoint", "--model", "27m", "--ranks", "4"],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests.gradients.test_tied_embeddings import Language, spy
 from tests.harness import ranks, run
 from tests.reference import ADAMW, clip, compare, mlp, rank, train
-from tests.test_tied import Language, spy
 from zero1_optim import ShardedAdamW
 from zero1_optim.comm.transport.native import Native
 

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests.checkpoint.test_checkpoint import assert_identical, build, snapshot, train
 from tests.harness import ranks
 from tests.reference import SGD, mlp, rank
-from tests.test_checkpoint import assert_identical, build, snapshot, train
 from zero1_optim import load_checkpoint, save_checkpoint
 
 

@@ -14,9 +14,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from tests import simdevice
+from tests.gradients.test_graphs import Summed, experts, run_through
 from tests.harness import SIMULATED, ranks
 from tests.reference import ADAMW, SGD, Job, batch, clip, compare, mlp, rank, size, train
-from tests.test_graphs import Summed, experts, run_through
 from zero1_optim import _torch
 from zero1_optim.comm import monitor as watch
 from zero1_optim.comm.link import Link

@@ -301,7 +301,7 @@ def test_a_subgroup_saves_and_loads_without_the_other_ranks(tmp_path):
 @ranks(1, 3)
 def test_still_reads_format_version_1():
     model, optimizer = make_checkpoint.build(lr=1.0)
-    extra = load_checkpoint(Path(__file__).parent / "fixtures/checkpoint_v1", model, optimizer)
+    extra = load_checkpoint(Path(__file__).parents[1] / "fixtures/checkpoint_v1", model, optimizer)
     assert extra == {"step": 7, "rank": 0}
     assert optimizer.param_groups[0]["lr"] == 0.125
     weights, state, _ = snapshot(model, optimizer)
