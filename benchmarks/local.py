@@ -1,31 +1,22 @@
 """Runs a measurement on fresh local CPU ranks, and prints tables of the results."""
 
 import importlib
-import multiprocessing
-import os
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from tests import simdevice
+from tests import harness, simdevice
 
 Figures = dict[str, float]
 
 
-def _rank_main(
-    work: Callable[[], Figures], size: int, store: str, simulated: bool, rank: int
-) -> Figures:
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    if simulated:
-        simdevice.load()
-    backend = simdevice.BACKEND if simulated else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
+def _measure(work: Callable[[], Figures], simulated: bool) -> Figures:
+    if simulated:  # without the tests' delays, and their default device, which is Python code
+        simdevice.load().delay_collectives(0)
+        torch.set_default_device(None)
     importlib.import_module("torch.distributed.checkpoint")  # not a cost of each call
     figures = work()
     dist.barrier()
@@ -34,11 +25,8 @@ def _rank_main(
 
 def run_job(size: int, work: Callable[[], Figures], simulated: bool = False) -> Figures:
     """Runs ``work`` on fresh ranks, and returns the worst of each figure."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "zero1_optim"])
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, context) as pool:
-        main = partial(_rank_main, work, size, f"{folder}/store", simulated)
-        ranks = list(pool.map(main, range(size)))
+    backend = harness.SIMULATED if simulated else "gloo"
+    ranks = harness.run(size, partial(_measure, work, simulated), backend=backend, timeout=3600)
     return {key: max(figures[key] for figures in ranks) for key in ranks[0]}
 
 

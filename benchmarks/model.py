@@ -1,22 +1,9 @@
-"""The transformer that the benchmarks train, its sizes, and its data."""
-
-from dataclasses import dataclass
+"""The sizes of the transformer that the benchmarks train, and its data."""
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-
-@dataclass(frozen=True)
-class Shape:
-    """The dimensions of a Transformer."""
-
-    layers: int
-    width: int
-    heads: int
-    vocabulary: int = 16_384
-    tied: bool = True  # whether the output layer is the embedding
-
+from zero1_optim.demo.model import Shape, Transformer
 
 SHAPES = {
     "tiny": Shape(layers=2, width=64, heads=2, vocabulary=512),
@@ -25,38 +12,6 @@ SHAPES = {
     "36m-untied": Shape(layers=6, width=512, heads=8, tied=False),
     "273m": Shape(layers=84, width=512, heads=8),  # ten times 27m, with the same largest tensor
 }
-
-
-class Transformer(nn.Module):
-    """A causal language model. ``forward`` gives the loss."""
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(shape.vocabulary, shape.width)
-        nn.init.normal_(self.embedding.weight, std=0.02)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(
-                shape.width,
-                shape.heads,
-                dim_feedforward=4 * shape.width,
-                dropout=0.0,
-                activation="gelu",
-                batch_first=True,
-                norm_first=True,
-            )
-            for _ in range(shape.layers)
-        )
-        self.head = None if shape.tied else nn.Linear(shape.width, shape.vocabulary, bias=False)
-
-    def forward(self, batch: Tensor) -> Tensor:
-        inputs, targets = batch[:, :-1], batch[:, 1:]
-        mask = nn.Transformer.generate_square_subsequent_mask(inputs.shape[1], device=batch.device)
-        hidden = self.embedding(inputs)
-        for layer in self.layers:
-            hidden = layer(hidden, mask, is_causal=True)
-        head = self.embedding if self.head is None else self.head
-        logits = F.linear(F.layer_norm(hidden, hidden.shape[-1:]), head.weight)
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
 def build_model(shape: Shape, device: torch.device | str = "cpu") -> Transformer:

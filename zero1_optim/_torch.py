@@ -5,7 +5,6 @@ import functools
 import gc
 import operator
 import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -91,23 +90,7 @@ def running_task() -> int:
     return torch._C._current_graph_task_id()
 
 
-def backward_roots() -> list[Any]:
-    """The nodes at which the running backward pass began, or none if several passes are running.
-
-    The engine does not tell its hooks, so they are read from the call that started it.
-    """
-    code = torch.autograd.graph._engine_run_backward.__code__
-    calls = [
-        frame
-        for top in thread_frames().values()
-        for frame, _ in traceback.walk_stack(top)
-        if frame.f_code is code
-    ]
-    if len(calls) != 1:
-        return []
-    outputs = calls[0].f_locals[code.co_varnames[0]]
-    nodes = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
-    return [] if None in nodes else nodes
+RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 def thread_frames() -> dict[int, FrameType]:

@@ -16,13 +16,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from . import _torch
+from ._registry import registry
 from .comm.gate import Point
 from .engine.engine import Engine
 from .engine.join import FollowHook
 from .engine.summary import summarise
+from .gradients import claims
 from .layout.options import DEFAULT_BUCKET_CAP_MB, Options
 from .layout.parameters import Parameters
-from .update.inner import Base, cloned_base, resolve_options
+from .update.inner import InnerClass, cloned_class, resolve_options
 
 
 class ShardedOptimizer(Optimizer, Joinable):
@@ -67,7 +69,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         options = Options(
             process_group, grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype, timeout
         )
-        self._build(Base(base_cls, kw), options, params)
+        self._build(InnerClass(base_cls, kw), options, params)
 
     @classmethod
     @_torch.never_compile
@@ -85,23 +87,25 @@ class ShardedOptimizer(Optimizer, Joinable):
                 "from the optimizer"
             )
         self = object.__new__(cls)
-        self._build(cloned_base(optimizer), Options(**options), optimizer.param_groups)
+        self._build(cloned_class(optimizer), Options(**options), optimizer.param_groups)
         engine = self._engine
-        engine.load_state_dict(engine.holding.format().pack(optimizer.state))  # which fires no hook
+        engine.load_state_dict(engine.local.format().pack(optimizer.state))  # which fires no hook
         _torch.share_optimizer_hooks(optimizer, self)
         return self
 
     @_torch.never_compile
-    def _build(self, base: Base, options: Options, params: ParamsT, connect: bool = True) -> None:
+    def _build(
+        self, inner_class: InnerClass, options: Options, params: ParamsT, connect: bool = True
+    ) -> None:
         Joinable.__init__(self)
         Optimizer.__init__(self, params, {})  # checks the groups; the class's defaults follow
         groups = vars(self).pop("param_groups")
         del vars(self)["state"]
         Parameters(groups)  # refuses what cannot be sharded before the class sees it
-        self.defaults = resolve_options(base, groups, 0)
-        self._engine = Engine(base, options, groups)
+        self.defaults = resolve_options(inner_class, groups, 0)
+        self._engine = Engine(inner_class, options, groups)
         self._engine.start(connect)
-        weakref.finalize(self, self._engine.averager.drop).atexit = False
+        weakref.finalize(self, claims.drop, self._engine.averager).atexit = False
 
     @property  # type: ignore[override]
     def param_groups(self) -> list[dict[str, Any]]:
@@ -117,15 +121,15 @@ class ShardedOptimizer(Optimizer, Joinable):
     @property  # type: ignore[override]
     def state(self) -> dict[Any, Any]:
         """For each parameter, the state of the part that this rank owns."""
-        return self._engine.holding.state
+        return self._engine.local.state
 
     @state.setter
     def state(self, state: dict[Any, Any]) -> None:
         if not hasattr(self, "_engine"):
             vars(self)["state"] = state
-        elif state is not self._engine.holding.state:
-            self._engine.holding.state.clear()
-            self._engine.holding.state.update(state)
+        elif state is not self._engine.local.state:
+            self._engine.local.state.clear()
+            self._engine.local.state.update(state)
 
     @_torch.never_compile
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -152,19 +156,19 @@ class ShardedOptimizer(Optimizer, Joinable):
             finally:
                 self.defaults = defaults
             Parameters(engine.groups)
-            resolve_options(engine.base, engine.groups, count)
+            resolve_options(engine.inner_class, engine.groups, count)
             # The user may have edited the defaults.
             param_group.update(
-                {k: v for k, v in defaults.items() if k not in engine.base.given[-1]}
+                {k: v for k, v in defaults.items() if k not in engine.inner_class.given[-1]}
             )
-            engine.base.choose_partition(engine.partition, engine.groups)
+            engine.inner_class.choose_partition(engine.partition, engine.groups)
 
         engine.meet(Point.ADD_GROUP)
         try:
             engine.attempt(Point.ADD_GROUP, append)
-            engine.add_group()
+            engine.lay_out(share_from=len(engine.params))
         except Exception:
-            del engine.groups[count:], engine.base.given[count:]
+            del engine.groups[count:], engine.inner_class.given[count:]
             raise
 
     @_torch.never_compile
@@ -173,7 +177,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         self._engine.check_open()
-        state_dict = self._engine.holding.state_dict()
+        state_dict = self._engine.local.state_dict()
         for hook in _torch.optimizer_hooks(self, "state_dict_post"):
             state_dict = _replaced(state_dict, hook(self, state_dict))
         return state_dict
@@ -246,20 +250,24 @@ class ShardedOptimizer(Optimizer, Joinable):
             )
         return {
             "version": 1,
-            "base": (engine.base.cls, engine.base.arguments, engine.base.attributes),
+            "base": (
+                engine.inner_class.cls,
+                engine.inner_class.arguments,
+                engine.inner_class.attributes,
+            ),
             "options": dataclasses.asdict(engine.options),
             "groups": [
                 {**given, "params": g["params"]}
-                for given, g in zip(engine.base.given, engine.groups)
+                for given, g in zip(engine.inner_class.given, engine.groups)
             ],
-            "state_dict": engine.holding.state_dict(),
+            "state_dict": engine.local.state_dict(),
         }
 
     @_torch.never_compile
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One rank alone may make a copy, so it meets the others only when it first trains."""
-        self._build(Base(*state["base"]), Options(**state["options"]), state["groups"], False)
-        self._engine.holding.install(self._engine.holding.stage(state["state_dict"]))
+        self._build(InnerClass(*state["base"]), Options(**state["options"]), state["groups"], False)
+        self._engine.local.install(self._engine.local.stage(state["state_dict"]))
 
 
 def _replaced(value: Any, replacement: Any) -> Any:
@@ -286,13 +294,13 @@ class ShardedAdamW(_ForOneClass):
     _base_cls = torch.optim.AdamW
 
 
-_subclasses: dict[type, type[_ForOneClass]] = {torch.optim.AdamW: ShardedAdamW}
+registry.subclasses[torch.optim.AdamW] = ShardedAdamW
 
 
 def sharded(base_cls: type[Optimizer]) -> type[_ForOneClass]:
     """A subclass of ShardedOptimizer for ``base_cls``, whose constructor is ``(params, **kw)``."""
-    name = f"Sharded{Base(base_cls, {}).name}"
-    if base_cls not in _subclasses:
+    name = f"Sharded{InnerClass(base_cls, {}).name}"
+    if base_cls not in registry.subclasses:
         attributes = {"_base_cls": base_cls, "__module__": __name__}
-        _subclasses[base_cls] = type(name, (_ForOneClass,), attributes)
-    return _subclasses[base_cls]
+        registry.subclasses[base_cls] = type(name, (_ForOneClass,), attributes)
+    return registry.subclasses[base_cls]

@@ -6,7 +6,7 @@ Other tensors over the same memory, made before the step, are not guarded.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from . import _torch
+from ._registry import registry
 from .gradients.stand_in import leaves
 from .layout.parameters import Parameters
-from .update.gather import Weights
-
-_waits: dict[int, Callable[[], None]] = {}  # by id() of the parameter
+from .update.gather import Gather
 
 _ATTRIBUTES = "grad shape dtype device ndim layout requires_grad is_leaf is_cuda is_cpu is_sparse"
 _READS_NO_DATA = {
@@ -45,10 +44,12 @@ class _Arriving(nn.Parameter):
 def _await(values: Iterable[Any]) -> bool:
     arriving = [value for value in values if type(value) is _Arriving]
     for param in arriving:
-        if id(param) in _waits:  # a copy of a parameter has the class, and nothing to wait for
+        if (
+            id(param) in registry.arriving
+        ):  # a copy of a parameter has the class, and nothing to wait for
             with _torch.phase("await_parameter"):
-                _waits[id(param)]()
-            _waits.pop(id(param), None)
+                registry.arriving[id(param)]()
+            registry.arriving.pop(id(param), None)
         param.__class__ = nn.Parameter  # type: ignore[assignment]
     return bool(arriving)
 
@@ -66,7 +67,7 @@ class Overlap:
     def __init__(self) -> None:
         self._handles: dict[int, RemovableHandle] = {}
         self._guarded: list[Tensor] = []
-        self._weights: Weights | None = None
+        self._gather: Gather | None = None
 
     @property
     def enabled(self) -> bool:
@@ -80,40 +81,40 @@ class Overlap:
         for child in () if opaque else module.children():
             self.watch(child)
 
-    def leave_under_way(self, params: Parameters, weights: Weights) -> None:
-        self._weights = weights
+    def leave_under_way(self, params: Parameters, gather: Gather) -> None:
+        self._gather = gather
         streams = {d: _current_stream(d) for d in set(params.devices) if d.type != "cpu"}
 
         def wait(number: int) -> None:
             """Lands on the step's stream, so that a first use on another one orders both."""
             device = params.devices[number]
             if device not in streams or streams[device] == (current := _current_stream(device)):
-                return weights.finish(number)
+                return gather.finish(number)
             with torch.get_device_module(device).stream(streams[device]):
-                weights.finish(number)
+                gather.finish(number)
             current.wait_stream(streams[device])
 
-        for number in weights.arriving():
+        for number in gather.arriving():
             param = params.tensors[number]
             if type(param) is nn.Parameter:
-                _waits[id(param)] = functools.partial(wait, number)
+                registry.arriving[id(param)] = functools.partial(wait, number)
                 param.__class__ = _Arriving
                 self._guarded.append(param)
             else:
-                weights.finish(number)
+                gather.finish(number)
 
     def settle(self) -> None:
         """Waits for every parameter."""
-        if self._weights is not None:
+        if self._gather is not None:
             _await(self._guarded)
-            self._weights.finish_all()
-            self._weights, self._guarded = None, []
+            self._gather.finish_all()
+            self._gather, self._guarded = None, []
 
     def close(self) -> bool:
         """Returns whether parameters are under way. They keep their guard, which removes itself."""
-        arriving = self._weights is not None
+        arriving = self._gather is not None
         for handle in self._handles.values():
             handle.remove()
         self._handles.clear()
-        self._weights, self._guarded = None, []
+        self._gather, self._guarded = None, []
         return arriving

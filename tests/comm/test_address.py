@@ -14,6 +14,7 @@ import torch.distributed as dist
 from tests import simdevice
 from tests.harness import LOOPBACK, cpu_only, ranks, run
 from zero1_optim import ShardedOptimizer
+from zero1_optim._registry import registry
 from zero1_optim.comm import address, team
 from zero1_optim.comm.link import Link, PeerLost, host_bytes
 
@@ -67,7 +68,7 @@ def bound():
     param.sum().backward()
     optimizer.step()
     assert param.tolist() == [-1] * 8
-    ours = team._teams[dist.group.WORLD]
+    ours = registry.teams[dist.group.WORLD]
     second = ours.link.another_gloo(dist.PrefixStore("second", ours.store), TIMEOUT)
     first, other = [c.laddr.ip for c in sockets("LISTEN") if c not in before]
     second.barrier().wait()
@@ -144,7 +145,7 @@ def test_a_gloo_group_of_the_user_proves_the_default():
 def test_ranks_on_one_host_take_the_route_to_the_store():
     join(tcp=True)
     os.environ["NCCL_SOCKET_IFNAME"] = "=absent"
-    assert bound() == LO == team._teams[dist.group.WORLD].link.address
+    assert bound() == LO == registry.teams[dist.group.WORLD].link.address
 
 
 @pytest.mark.parametrize("named", [False, True])

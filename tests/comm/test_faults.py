@@ -15,7 +15,7 @@ from torch import nn
 from tests.harness import launch, ranks, report
 from tests.reference import ADAMW, SGD, Job, mlp, rank, train
 from zero1_optim import ShardedAdamW, ShardedOptimizer
-from zero1_optim.comm import monitor as watch
+from zero1_optim.comm import monitor
 from zero1_optim.comm.rpc import HostCopier
 
 
@@ -158,7 +158,7 @@ def test_an_answer_that_stalls():
     def body():
         HostCopier.chunks = lambda self, tensor: time.sleep(5) or ()  # as CUDA's lock does
         job = start()
-        watch._STALL_SECONDS = 0.5
+        monitor._STALL_SECONDS = 0.5
         if rank() == 0:
             job.opt.state_dict()
         time.sleep(2)

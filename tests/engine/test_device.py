@@ -18,7 +18,7 @@ from tests.gradients.test_graphs import Summed, experts, run_through
 from tests.harness import SIMULATED, ranks
 from tests.reference import ADAMW, SGD, Job, batch, clip, compare, mlp, rank, size, train
 from zero1_optim import _torch
-from zero1_optim.comm import monitor as watch
+from zero1_optim.comm import monitor
 from zero1_optim.comm.link import Link
 
 on_device = functools.partial(ranks, backend=SIMULATED)
@@ -278,7 +278,7 @@ def test_the_answering_rank_makes_no_stream_and_no_buffer():
 def test_a_stall_in_the_users_collective_ends_with_the_remedy():
     job = start()
     train(job, 1)
-    watch._STALL_SECONDS = 0.5
+    monitor._STALL_SECONDS = 0.5
     simdevice.load().lock_driver_while_waiting(True)
     if rank() == 0:
         with pytest.raises(RuntimeError, match=r"rank 1 began to send .* dist\.barrier\(\)"):

@@ -14,7 +14,7 @@ from torch import nn
 
 from tests.harness import ranks
 from tests.reference import batch, clip, compare, count_fetches, rank, size, train
-from zero1_optim.comm.transport.native import Pairwise
+from zero1_optim.comm.transport.pairwise import Pairwise
 from zero1_optim.gradients.store import GradientStore
 
 pytestmark = pytest.mark.filterwarnings("ignore:this loop reads")

@@ -1,5 +1,6 @@
 """On the CPU, several buckets leave in one go."""
 
+import dataclasses
 import time
 import weakref
 
@@ -13,7 +14,7 @@ from tests.harness import cpu_only, ranks
 from tests.reference import batch, clip, compare, rank
 from zero1_optim import ShardedOptimizer
 from zero1_optim.gradients.round import Round
-from zero1_optim.layout import plan
+from zero1_optim.layout import plan, traits
 from zero1_optim.layout.parameters import Layout, Parameters
 
 WIDTH = 32
@@ -62,7 +63,7 @@ def test_ranks_that_stop_at_different_places_within_a_wave():
 def test_two_buckets_are_in_flight_at_most_and_one_for_an_owner():
     sizes = [WIDTH**2 * eighths // 8 for eighths in [8, 5, 3, 8, 3, 5] * 3]
     params = [torch.ones(size, requires_grad=True) for size in sizes]
-    plan._CPU_SOLO_BYTES = 1024  # so that these small tensors are dealt out
+    traits.HOST = dataclasses.replace(traits.HOST, solo_bytes=1024)  # deals these small tensors out
     optimizer = ShardedOptimizer(torch.optim.SGD, params, bucket_cap_mb=ONE_LAYER_MB)
     launch, seen = Round._launch, []
 

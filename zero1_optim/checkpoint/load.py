@@ -11,7 +11,8 @@ from .. import _torch
 from ..comm.gate import Point
 from ..engine.engine import Engine
 from ..optimizer import ShardedOptimizer
-from ..update.reshard import Deferred, Loaded, reshard
+from ..update.plain_format import Loaded
+from ..update.reshard import Deferred, reshard
 from ..update.updater import State
 from . import fit, folder
 from .manifest import Manifest
@@ -54,7 +55,7 @@ def load_checkpoint(
     ranks.each(lambda: saved.verify(ranks.rank, ranks.size))
     loaded = ranks.each(lambda: saved.stage_optimizer(engine, numbers))
     extra, others = ranks.each(lambda: saved.stage_rest(weights))
-    engine.holding.install(loaded)  # first, as it frees the old state
+    engine.local.install(loaded)  # first, as it frees the old state
     ranks.each(lambda: saved.fill(weights, others))
     return extra
 
@@ -81,7 +82,7 @@ class _Saved:
             for saved, now in zip(self._manifest.parameters, numbers.values())
             if saved.update_dtype == str(engine.options.update_dtype(params.dtypes[now]))
         }
-        form, header = engine.holding.format(), self._own(self._home).read("optimizer")
+        form, header = engine.local.format(), self._own(self._home).read("optimizer")
         renumbered = ((numbers[was], part) for was, part in parts)
         return form.unpack(header, params, form.match(header, params), renumbered, same_dtype)
 

@@ -92,8 +92,8 @@ class Manifest:
 
 def describe_class(engine: Engine) -> str:
     """Other packages reuse torch's names. Their own modules move too often to be recorded."""
-    prefix = "torch.optim." if engine.base.cls.__module__.startswith("torch.optim.") else ""
-    return prefix + engine.base.name
+    prefix = "torch.optim." if engine.inner_class.cls.__module__.startswith("torch.optim.") else ""
+    return prefix + engine.inner_class.name
 
 
 def describe_parameters(engine: Engine, names: list[str]) -> list[Parameter]:

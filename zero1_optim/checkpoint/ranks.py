@@ -24,11 +24,11 @@ class Ranks:
             )
         self.engine, self._point = optimizer._engine, point
         self.engine.meet(point)
-        self._team = self.engine.team
+        self._channel = self.engine.channel
         self.rank, self.size = self.engine.layout.rank, self.engine.layout.plan.world_size
 
     def name(self, rank: int) -> str:
-        return self._team.watch.name([rank]) if self._team else name_ranks([rank])
+        return self._channel.monitor.name([rank]) if self._channel else name_ranks([rank])
 
     def each(self, action: Callable[[], T]) -> T:
         """Runs an action everywhere. If it raises on one rank, all raise."""
@@ -39,18 +39,18 @@ class Ranks:
         self.each(action if self.rank == 0 else lambda: None)
 
     def share(self, value: Any) -> list[Any]:
-        return self._team.gate.share(value, self._point.value) if self._team else [value]
+        return self._channel.gate.share(value, self._point.value) if self._channel else [value]
 
     def same(self, value: Any) -> bool:
-        return self._team is None or self._team.gate.same(value, self._point.value)
+        return self._channel is None or self._channel.gate.same(value, self._point.value)
 
     def differing(self, digests: dict[str, bytes]) -> set[str]:
         """The keys whose digests are not the same everywhere. The keys and lengths must be."""
-        if self._team is None or not digests:
+        if self._channel is None or not digests:
             return set()
         # A bit that is set in the union of the digests and in that of their complements differs.
         mine = b"".join(digests.values())
-        both = self._team.gate.union(mine + bytes(b ^ 0xFF for b in mine), self._point.value)
+        both = self._channel.gate.union(mine + bytes(b ^ 0xFF for b in mine), self._point.value)
         clashes = bytes(one & zero for one, zero in zip(both, both[len(mine) :]))
         width = len(mine) // len(digests)
         return {key for i, key in enumerate(digests) if any(clashes[i * width : (i + 1) * width])}

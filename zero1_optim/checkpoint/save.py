@@ -65,7 +65,7 @@ def save_checkpoint(
 
 def _own_values(engine: Engine, weights: Weights, extra: Any) -> dict[str, Any]:
     """What only this rank has. Checks that all values, the model's too, would load again."""
-    header = engine.holding.header()
+    header = engine.local.header()
     for group in header["param_groups"]:
         group.pop("param_names", None)  # the optimizer that loads may have another order
     check_loadable("extra", extra)
@@ -74,7 +74,7 @@ def _own_values(engine: Engine, weights: Weights, extra: Any) -> dict[str, Any]:
         check_loadable(f"the model's {name}", value)
     values = {"extra": extra, "optimizer": header}
     for number in engine.layout.parts:
-        rest = dict(engine.holding.state.get(engine.params.tensors[number], {}))
+        rest = dict(engine.local.state.get(engine.params.tensors[number], {}))
         for key, value in rest.items():
             check_loadable(f"the state {key!r} of {weights.param_names[number]}", value)
             if isinstance(key, str) and is_dense(value) and value.dim():

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .link import GATE_TAG, Link, Worker, host_bytes, to_bytes, to_tensor
-from .monitor import BYSTANDER_SECONDS, Status, Watch
+from .monitor import BYSTANDER_SECONDS, Monitor, Status
 
 SLOTS = 256  # members are flagged by their number modulo this
 PAYLOAD_BYTES = 1 << 16  # the most that can ride along with a meeting
@@ -95,10 +95,10 @@ def digest(value: Any) -> int:
 
 
 class Gate:
-    def __init__(self, link: Link, watch: Watch, repair: Callable[[int], None]) -> None:
+    def __init__(self, link: Link, monitor: Monitor, repair: Callable[[int], None]) -> None:
         self.steps = 0  # for messages only
         self.worker = Worker("gate")
-        self._link, self._watch, self._repair = link, watch, repair
+        self._link, self._monitor, self._repair = link, monitor, repair
 
     def meet(
         self,
@@ -137,7 +137,7 @@ class Gate:
             header = self._wait(ticket.future, awaited, give_up)
             if header is None:
                 return None
-            self._watch.passed_gate()
+            self._monitor.passed_gate()
             repairs = int.from_bytes(header.repairs, "little")
             if not repairs:
                 return self._read(ticket, header)
@@ -178,7 +178,7 @@ class Gate:
         return next((r, p) for r, p in enumerate(self.share(problem, awaited)) if p is not None)
 
     def _post(self, point: Point | None, member: int, header: _Header) -> Ticket:
-        self._watch.check()
+        self._monitor.check()
         return Ticket(point, member, header, self.worker.submit(self._combine, header))
 
     def _combine(self, header: _Header) -> _Header:
@@ -189,8 +189,8 @@ class Gate:
     def _wait(
         self, future: "Future[Any]", awaited: str, give_up: Callable[[Status], bool] | None = None
     ) -> Any:
-        with self._watch.together(awaited):
-            return self._watch.wait(future, awaited, give_up)
+        with self._monitor.together(awaited):
+            return self._monitor.wait(future, awaited, give_up)
 
     def _read(self, ticket: Ticket, union: _Header) -> Meeting:
         agreed = union.agreed()
@@ -207,8 +207,8 @@ class Gate:
         places = defaultdict(list)
         for rank, theirs in enumerate(self.share(place, place)):
             places[theirs].append(rank)
-        where = "; ".join(f"{self._watch.name(ranks)} in {p}" for p, ranks in places.items())
-        error = self._watch.fail(
+        where = "; ".join(f"{self._monitor.name(ranks)} in {p}" for p, ranks in places.items())
+        error = self._monitor.fail(
             f"the ranks are out of step after {self.steps} steps: {where}. Every rank must run the "
             "same backward passes and steps: decide to skip one on all ranks together, put a "
             "backward pass of one rank alone under no_sync(), and use Join for uneven inputs"

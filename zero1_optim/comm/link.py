@@ -6,7 +6,6 @@ caller's thread waits on their futures.
 """
 
 import contextlib
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch
+from .thread_scheduling import batch_priority
 
 T = TypeVar("T")
 Messages = Iterable[tuple[int, Tensor]]
@@ -35,31 +35,12 @@ class PeerLost(Exception):
         self.peer = peer
 
 
-@contextlib.contextmanager
-def _patient_threads() -> Iterator[None]:
-    """Threads started in this context do not preempt others when they wake.
-
-    gloo's socket thread spins while another thread holds a connection's lock. With no core to
-    spare it would preempt that very thread, and each message would cost a whole time slice.
-    """
-    changed = False
-    with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            changed = True
-    try:
-        yield
-    finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-
 def private_gloo(
     store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None = None
 ) -> Any:
     """A gloo group that only its members know of, so the user's traffic never meets ours."""
     try:
-        with _patient_threads():
+        with batch_priority():
             if address is not None:
                 return _torch.gloo_at(address, store, rank, size, timeout)
             return dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -187,7 +168,7 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()  # safe to fill from a finalizer
         self._thread = threading.Thread(target=self._run, name=f"zero1-{name}", daemon=True)
-        with _patient_threads():
+        with batch_priority():
             self._thread.start()
 
     def submit(self, function: Callable[..., T], *args: Any) -> "Future[T]":

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .. import _torch
 from .link import Link, PeerLost
-from .rpc import Refusal, SideChannel
+from .rpc import Refusal, Rpc
 
 T = TypeVar("T")
 Status = dict[str, Any]
@@ -37,25 +37,25 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed}"
 
 
-class Watch:
+class Monitor:
     """Every wait for a peer goes through here, and so does every failure.
 
     The first failure on any rank is sent to all, and from then on every wait raises it.
     """
 
-    def __init__(self, link: Link, side: SideChannel, group: dist.ProcessGroup) -> None:
+    def __init__(self, link: Link, rpc: Rpc, group: dist.ProcessGroup) -> None:
         self.failure: str | None = None
         self.timeouts: dict[int, float] = {}  # of each member, in seconds
         self.following = False  # under Join, this rank has run out of inputs
         self.ranks = dist.get_process_group_ranks(group)  # messages use the global ranks
-        self._link, self._side = link, side
+        self._link, self._rpc = link, rpc
         self._groups = [weakref.ref(group), weakref.ref(dist.group.WORLD or group)]
         self._passed = 0
         self._baseline = self._started()
         self._waiting: list[str] = []
         self._statuses: dict[int, Status] = {}
         self._asked: set[int] = set()
-        side.handlers.update(ping=self._on_ping, status=self._on_status, failure=self._on_failure)
+        rpc.handlers.update(ping=self._on_ping, status=self._on_status, failure=self._on_failure)
 
     @property
     def timeout_seconds(self) -> float:
@@ -77,7 +77,7 @@ class Watch:
         """Stops the job on every rank. Returns the error to raise here."""
         if self.failure is None:
             self.failure = message
-            self._side.notify(self._link.peers, "failure", message=message[:1200])
+            self._rpc.notify(self._link.peers, "failure", message=message[:1200])
         return RuntimeError(self.failure)
 
     @contextlib.contextmanager
@@ -108,9 +108,9 @@ class Watch:
             self._waiting.remove(awaited)
 
     def ask(self, peer: int, service: str, awaited: str, **fields: Any) -> Any:
-        """Sends a request over the side channel and waits for the answer."""
+        """Calls a peer's service and waits for the answer."""
         try:
-            return self.wait(self._side.request(peer, service, **fields), awaited)
+            return self.wait(self._rpc.request(peer, service, **fields), awaited)
         except Refusal as error:
             raise RuntimeError(f"{self.name([peer])} cannot give {awaited}: {error}") from None
 
@@ -144,7 +144,7 @@ class Watch:
                 return future.result(min(_POLL_SECONDS, max(deadline - time.monotonic(), 0)))
             self.check()
             now = time.monotonic()
-            sending = self._side.sending
+            sending = self._rpc.sending
             if sending and (now >= deadline or now >= sending[1] + _STALL_SECONDS):
                 raise self.fail(self._explain_stall(awaited, sending[0]))
             if now >= deadline:
@@ -168,7 +168,7 @@ class Watch:
     def _ping(self, peers: Iterable[int]) -> None:
         fresh = set(peers) - self._asked
         self._asked |= fresh
-        self._side.notify(fresh, "ping")
+        self._rpc.notify(fresh, "ping")
 
     def _lost(self, peer: int, awaited: str) -> RuntimeError:
         time.sleep(BYSTANDER_SECONDS / 2)  # the peer may only be reacting, and about to say to what
@@ -229,7 +229,7 @@ class Watch:
             "with us": call is not None and _has_rank(group, self.ranks[sender]),
             "inside": [call is not None and group is watched() for watched in self._groups],
         }
-        self._side.notify([sender], "status", status=status)
+        self._rpc.notify([sender], "status", status=status)
 
     def _on_status(self, sender: int, status: Status) -> None:
         self._statuses[sender] = status

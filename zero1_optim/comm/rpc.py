@@ -1,4 +1,4 @@
-"""The side channel: one rank asks, and a thread on another answers, whatever that rank is doing."""
+"""Remote calls: one rank asks, and a thread on another answers, whatever that rank is doing."""
 
 import contextlib
 import json
@@ -86,14 +86,14 @@ def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
     return flat.view(torch.uint8).split(CHUNK_BYTES)
 
 
-class SideChannel:
+class Rpc:
     """Carries *notices*, which get no answer, and *requests*, which a service answers."""
 
     def __init__(self, link: Link) -> None:
         self.handlers: dict[str, Callable[..., None]] = {"request": self._answer, "stop": self.stop}
         self.services: dict[str, Service] = {}  # each yields its answer, and may lock meanwhile
         self.copier = HostCopier()
-        self.worker = Worker("side")
+        self.worker = Worker("rpc")
         # The peer whose answer has begun to arrive, and when its latest part did.
         self.sending: tuple[int, float] | None = None
         self._link = link

@@ -9,51 +9,37 @@ import logging
 import multiprocessing.util
 import os
 import sys
-import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from .. import _torch
+from .._registry import registry
 from .address import choose_address
-from .gate import SLOTS, Gate, Meeting, Point
+from .gate import SLOTS, Gate, Point
 from .link import Link
-from .monitor import Watch
-from .rpc import SideChannel
+from .monitor import Monitor
+from .rpc import Rpc
 from .transport.communicators import Communicators
 
+_OUTERMOST = ("<module>", "_run_module_as_main")  # of a script, and of python -m
+
 _log = logging.getLogger("zero1_optim")
-_lock = threading.RLock()
-_teams: "weakref.WeakKeyDictionary[dist.ProcessGroup, Team]" = weakref.WeakKeyDictionary()
 
 
 class Member(Protocol):
-    closed: bool
+    averager: Any  # a backward pass reaches every member's, whichever it has gradients for
+
+    @property
+    def closed(self) -> bool: ...
 
     def repair(self, members: list[Any]) -> None:
         """Brings some members, this one first, back in step. All ranks call this together."""
-
-    def forecast(self) -> tuple[Any, bytes]:
-        """What the running backward pass will average on an accelerator."""
-
-    def broken(self) -> Any:
-        """The round of a backward pass that raised."""
-
-    def ending_round(self) -> AbstractContextManager[Any]:
-        """The round of averaging to complete. All ranks call this together."""
-
-    def begin_following(self) -> None:
-        """This rank has run out of inputs, under Join."""
-
-    def follow_step(self, meeting: Meeting) -> None:
-        """Takes part in a step of the other ranks, under Join."""
 
     def release(self) -> None:
         """Frees what the member kept for its peers."""
@@ -80,10 +66,10 @@ def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tupl
     store, rank = _store(group), group.rank()
     number = store.add(f"members/{rank}", 1)
     key = f"team of/{number}"
-    with _lock:
-        team = _teams.get(group)
+    with registry.teams_lock:
+        team = registry.teams.get(group)
         if rank == 0:  # only rank 0 knows whether the team is just ending
-            if team is not None and team.members and team.watch.failure is None:
+            if team is not None and team.members and team.monitor.failure is None:
                 team.members[number] = member
             store.set(key, str(team.number if team and number in team.members else number))
     try:
@@ -94,9 +80,9 @@ def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tupl
             "the process group to build its ShardedOptimizer; every rank must build it"
         ) from error
     if team is None or team.number != int(store.get(key)):
-        team = _teams[group] = Team(group, store, number, member, timeout)
+        team = registry.teams[group] = Team(group, store, number, member, timeout)
     team.members[number] = member
-    team.watch.timeouts[number] = timeout.total_seconds()
+    team.monitor.timeouts[number] = timeout.total_seconds()
     return team, number
 
 
@@ -114,16 +100,16 @@ class Team:
         self.store = dist.PrefixStore(f"team/{number}", store)
         address = choose_address(group, self.store, timeout)
         self.link = Link(self.store, group.rank(), group.size(), timeout, address)
-        self.side = SideChannel(self.link)
-        self.watch = Watch(self.link, self.side, group)
-        self.gate = Gate(self.link, self.watch, self._repair)
+        self.rpc = Rpc(self.link)
+        self.monitor = Monitor(self.link, self.rpc, group)
+        self.gate = Gate(self.link, self.monitor, self._repair)
         self.communicators = Communicators(self.store, self.gate, f"{group.group_name}/{number}")
         self._drops: Counter[int] = Counter()
         self._ended = False
-        self.side.handlers.update(drop=self._on_drop, release=self._on_release, end=self._on_end)
+        self.rpc.handlers.update(drop=self._on_drop, release=self._on_release, end=self._on_end)
         # Unlike atexit, this runs in a child of multiprocessing too, and not in a later fork.
         self._at_exit = multiprocessing.util.Finalize(None, self._linger, exitpriority=10)
-        self.side.start()
+        self.rpc.start()
 
     def flagged(self, flags: int) -> list[Member]:
         members = sorted(self.members.copy().items())
@@ -132,46 +118,46 @@ class Team:
     def drop(self, number: int, after: "Future[None] | None") -> None:
         """Says that this rank is done with a member. Safe to call from a finalizer."""
         if after is not None:  # the link must outlive the member's last messages
-            self.side.worker.submit(self.watch.wait, after, "the exchange of parameters")
-        self.side.worker.submit(self._announce_drop, number)
+            self.rpc.worker.submit(self.monitor.wait, after, "the exchange of parameters")
+        self.rpc.worker.submit(self._announce_drop, number)
 
     def await_release(self, number: int, seconds: float = 5) -> None:
         deadline = time.monotonic() + seconds
         while number in self.members and time.monotonic() < deadline:
             time.sleep(0.001)
         if not self.members:
-            self.side.join(0 if self.watch.failure else seconds)
+            self.rpc.join(0 if self.monitor.failure else seconds)
 
     def _repair(self, flags: int) -> None:
         if members := self.flagged(flags):
             members[0].repair(members)
 
     def _announce_drop(self, number: int) -> None:
-        if self.watch.failure is not None:  # no peer can be counted on any more
+        if self.monitor.failure is not None:  # no peer can be counted on any more
             self._on_release(self.link.rank, number, last=False)
             if not self.members:
                 self._end()
         elif self.link.rank == 0:
             self._on_drop(0, number)
         else:
-            self.side.notify([0], "drop", number=number)
+            self.rpc.notify([0], "drop", number=number)
 
     def _on_drop(self, sender: int, number: int) -> None:
-        with _lock:
+        with registry.teams_lock:
             self._drops[number] += 1
             if self._drops[number] == self.link.size:
                 del self._drops[number]
                 last = len(self.members) == 1
-                self.side.notify(self.link.peers, "release", number=number, last=last)
+                self.rpc.notify(self.link.peers, "release", number=number, last=last)
                 self._on_release(0, number, last=False)
 
     def _on_release(self, sender: int, number: int, last: bool) -> None:
         if number in self.members:
             self.members[number].release()
             self.members.pop(number, None)
-            self.watch.timeouts.pop(number, None)
+            self.monitor.timeouts.pop(number, None)
         if last:
-            self.side.notify([0], "end")  # a responder wakes for a peer's notice only
+            self.rpc.notify([0], "end")  # a responder wakes for a peer's notice only
             self._end()
 
     def _on_end(self, sender: int) -> None:
@@ -182,15 +168,15 @@ class Team:
     def _linger(self) -> None:
         """Serves the peers until they finish too, unless this rank is crashing or in their way."""
         if _crashing():  # the peers will see the connection close
-            self.watch.failure = self.watch.failure or "this rank is exiting after an error"
-        if self.watch.failure is None:
+            self.monitor.failure = self.monitor.failure or "this rank is exiting after an error"
+        if self.monitor.failure is None:
             try:
-                if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.watch.waits_for_us):
-                    self.side.notify(self.link.peers[:1], "stop")
-                    self.side.join(1)
+                if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.monitor.waits_for_us):
+                    self.rpc.notify(self.link.peers[:1], "stop")
+                    self.rpc.join(1)
                 else:
-                    self.watch.fail(
-                        f"{self.watch.name([self.link.rank])} has exited while other ranks wait "
+                    self.monitor.fail(
+                        f"{self.monitor.name([self.link.rank])} has exited while other ranks wait "
                         "for it in a collective"
                     )
             except RuntimeError as error:
@@ -198,34 +184,36 @@ class Team:
                     _log.error("%s", error)
         self._end()
         # A thread that wakes from gloo while the interpreter shuts down aborts the process.
-        self.side.join(0.2)
+        self.rpc.join(0.2)
 
     def _end(self) -> None:
-        with _lock:
+        with registry.teams_lock:
             if self._ended:
                 return
             self._ended = True
-        self.side.stop()
-        self.side.flush()
+        self.rpc.stop()
+        self.rpc.flush()
         self.link.close()
         self.gate.worker.stop()
-        self.side.worker.stop()
+        self.rpc.worker.stop()
         for member in list(self.members.values()):
             member.release()
         self.members.clear()
-        if self.watch.failure is None:  # else they may hold a collective that never ends
+        if self.monitor.failure is None:  # else they may hold a collective that never ends
             self.communicators.park()
         self._at_exit.cancel()
 
 
 def in_order(teams: Iterable[Team]) -> list[Team]:
     """The same order on every rank."""
-    return sorted(teams, key=lambda team: (team.watch.ranks, team.number))
+    return sorted(teams, key=lambda team: (team.monitor.ranks, team.number))
 
 
 def _crashing() -> bool:
     error = sys.exc_info()[1]  # set in a child of multiprocessing; a script sets last_value
     if isinstance(error, SystemExit):
         return error.code not in (0, None)
-    interactive = hasattr(sys, "ps1") or "pytest" in sys.modules  # these set it and carry on
-    return error is not None or (hasattr(sys, "last_value") and not interactive)
+    # A prompt, or a program that runs other code, records an error too, and carries on.
+    last = getattr(sys, "last_traceback", None)
+    fatal = last is not None and last.tb_frame.f_code.co_name in _OUTERMOST
+    return error is not None or (fatal and not hasattr(sys, "ps1"))

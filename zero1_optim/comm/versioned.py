@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .monitor import Watch
+from .channel import Channel
 from .rpc import Refusal
 
 
@@ -32,9 +32,10 @@ class VersionedService:
                 self._version += 1
                 self._condition.notify_all()
 
-    def ask(self, watch: Watch, peer: int, params: list[int]) -> dict[int, Any]:
-        fields = {"params": params, "version": self._version, "seconds": watch.timeout_seconds}
-        return watch.ask(peer, self.name, self._what, **fields)
+    def ask(self, channel: Channel, owner: int, params: list[int]) -> dict[int, Any]:
+        rank, seconds = channel.topology.sharing[owner], channel.monitor.timeout_seconds
+        fields = {"params": params, "version": self._version, "seconds": seconds}
+        return channel.ask(rank, self.name, self._what, **fields)
 
     def own(self, params: list[int]) -> dict[int, Any]:
         with self.serve(0, params, self._version, 0) as answer:

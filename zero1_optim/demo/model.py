@@ -1,50 +1,57 @@
-"""A small transformer that predicts the next byte of a text."""
+"""The transformer that the demo and the benchmarks train."""
 
-import torch
-import torch.nn.functional as F
+from dataclasses import dataclass
+
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 CONTEXT = 64
-_VOCABULARY = 256
-_HEAD_WIDTH = 32
 
 
-class Block(nn.Module):
-    """Causal self-attention, then a two-layer perceptron."""
+@dataclass(frozen=True)
+class Shape:
+    """The dimensions of a Transformer."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.attention_norm = nn.LayerNorm(width)
-        # A key bias has no effect, so its gradient is rounding noise, which Adam would magnify.
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.mix = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int = 16_384
+    tied: bool = True  # whether the output layer is the embedding
+    bias: bool = True
 
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, _HEAD_WIDTH))
-        query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+
+# A key bias has no effect, so its gradient is rounding noise, which Adam would magnify.
+BYTES = Shape(layers=2, width=128, heads=4, vocabulary=256, bias=False)
 
 
 class Transformer(nn.Module):
-    """A byte-level language model whose output layer is tied to its embedding."""
+    """A causal language model. ``forward`` gives the loss, in fp32."""
 
-    def __init__(self, width: int = 128, depth: int = 2) -> None:
+    def __init__(self, shape: Shape = BYTES) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(_VOCABULARY, width)
-        self.positions = nn.Parameter(torch.empty(CONTEXT, width))
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
-        self.norm = nn.LayerNorm(width)
+        self.embedding = nn.Embedding(shape.vocabulary, shape.width)
         nn.init.normal_(self.embedding.weight, std=0.02)
-        nn.init.normal_(self.positions, std=0.02)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                shape.width,
+                shape.heads,
+                dim_feedforward=4 * shape.width,
+                dropout=0.0,
+                activation="gelu",
+                batch_first=True,
+                norm_first=True,
+                bias=shape.bias,
+            )
+            for _ in range(shape.layers)
+        )
+        self.head = None if shape.tied else nn.Linear(shape.width, shape.vocabulary, bias=False)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """The mean loss, in fp32, of predicting each token of a batch from those before it."""
-        inputs, targets = tokens[:, :-1], tokens[:, 1:]
-        x = self.embedding(inputs) + self.positions[: inputs.shape[1]]
-        logits = F.linear(self.norm(self.blocks(x)), self.embedding.weight)
+    def forward(self, batch: Tensor) -> Tensor:
+        inputs, targets = batch[:, :-1], batch[:, 1:]
+        mask = nn.Transformer.generate_square_subsequent_mask(inputs.shape[1], device=batch.device)
+        hidden = self.embedding(inputs)
+        for layer in self.layers:
+            hidden = layer(hidden, mask, is_causal=True)
+        head = self.embedding if self.head is None else self.head
+        logits = F.linear(F.layer_norm(hidden, hidden.shape[-1:]), head.weight)
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())

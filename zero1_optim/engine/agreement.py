@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..comm.team import Team
+from ..comm.channel import Channel
 from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters, hyperparameters
-from ..update.inner import Base
+from ..update.inner import InnerClass
 
 _AWAITED = "the comparison of the ranks' optimizers"
 _SAME_MODEL = "build the same model on every rank, and pass its parameters in the same order"
@@ -53,14 +53,14 @@ def _show(value: Any) -> str:
 
 
 def check_setup(
-    team: Team,
-    base: Base,
+    channel: Channel,
+    inner_class: InnerClass,
     options: Options,
     params: Parameters,
     with_hyperparameters: bool,
 ) -> None:
     """All ranks call this together, and all raise the same error."""
-    settings = {"the optimizer class": base.name}
+    settings = {"the optimizer class": inner_class.name}
     for field in dataclasses.fields(options):
         if field.name not in ("process_group", "timeout"):
             value = getattr(options, field.name)
@@ -76,35 +76,35 @@ def check_setup(
         "names": params.names,
         "groups": show_hyperparameters(params.groups) if with_hyperparameters else [],
     }
-    if not team.gate.same(mine, _AWAITED):
-        first, *others = team.gate.share(mine, _AWAITED)
+    if not channel.gate.same(mine, _AWAITED):
+        first, *others = channel.gate.share(mine, _AWAITED)
         for rank, other in enumerate(others, 1):
             for what, theirs, ours, remedy in _differences(other, first):
-                raise ValueError(_sentence(team, rank, what, theirs, ours, remedy))
+                raise ValueError(_sentence(channel, rank, what, theirs, ours, remedy))
 
 
-def hyperparameter_difference(team: Team, groups: Groups) -> str | None:
-    first, *others = team.gate.share(show_hyperparameters(groups), _AWAITED)
+def hyperparameter_difference(channel: Channel, groups: Groups) -> str | None:
+    first, *others = channel.gate.share(show_hyperparameters(groups), _AWAITED)
     for rank, other in enumerate(others, 1):
         for difference in _group_differences(other, first):
-            return _sentence(team, rank, *difference)
+            return _sentence(channel, rank, *difference)
     return None
 
 
-def gradient_difference(team: Team, params: Parameters, stepping: list[bool] | None) -> str:
-    shared = team.gate.share(stepping, _AWAITED)
+def gradient_difference(channel: Channel, params: Parameters, stepping: list[bool] | None) -> str:
+    shared = channel.gate.share(stepping, _AWAITED)
     masks = {rank: mask for rank, mask in enumerate(shared) if mask is not None}
     number = next(i for i in range(len(params)) if len({mask[i] for mask in masks.values()}) > 1)
-    having = team.watch.name(rank for rank, mask in masks.items() if mask[number])
-    lacking = team.watch.name(rank for rank, mask in masks.items() if not mask[number])
+    having = channel.monitor.name(rank for rank, mask in masks.items() if mask[number])
+    lacking = channel.monitor.name(rank for rank, mask in masks.items() if not mask[number])
     return (
         f"{params.label(number)} has a gradient on {having} but none on {lacking}; the ranks would "
         "take different steps. Set a gradient to None on all ranks or on none"
     )
 
 
-def _sentence(team: Team, rank: int, what: str, theirs: str, ours: str, remedy: str) -> str:
-    name = team.watch.name
+def _sentence(channel: Channel, rank: int, what: str, theirs: str, ours: str, remedy: str) -> str:
+    name = channel.monitor.name
     return f"{what} {theirs} on {name([rank])} but {ours} on {name([0])}; {remedy}"
 
 

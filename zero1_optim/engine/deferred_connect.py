@@ -2,47 +2,42 @@
 
 import multiprocessing
 import os
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
+from .._registry import registry
 from ..comm.launch import launched_ranks
 from ..comm.team import all_arrive
+
+if TYPE_CHECKING:
+    from .engine import Engine
 
 _ARRIVAL_SECONDS = 10.0
 
 
-class Waiting(Protocol):
-    def connect_late(self, share_weights: bool) -> None: ...
-
-
-_waiting: list[Waiting] = []  # oldest first, which is the same order on every rank
-_forward_hook: list[RemovableHandle] = []
-
-
-def wait_for_group(engine: Waiting) -> None:
+def wait_for_group(engine: "Engine") -> None:
     """The last chance to share the first rank's weights is just before the first forward pass."""
-    _waiting.append(engine)
+    registry.unconnected.append(engine)
     # A hook on every module makes torch.compile warn, so a lone process is spared it.
     one_of_several = launched_ranks(os.environ) > 1 or multiprocessing.parent_process() is not None
-    if one_of_several and not _forward_hook:
-        _forward_hook.append(nn.modules.module.register_module_forward_pre_hook(_before_forward))
+    if one_of_several and not registry.connect_hook:
+        registry.connect_hook = nn.modules.module.register_module_forward_pre_hook(_before_forward)
 
 
-def forget(engine: Waiting) -> None:
-    if engine in _waiting:
-        _waiting.remove(engine)
-    if not _waiting:
+def forget(engine: "Engine") -> None:
+    if engine in registry.unconnected:
+        registry.unconnected.remove(engine)
+    if not registry.unconnected:
         _remove_hook()
 
 
 def connect_all(share_weights: bool) -> None:
     _remove_hook()
-    while _waiting:
-        _waiting.pop(0).connect_late(share_weights)
+    while registry.unconnected:
+        registry.unconnected.pop(0).connect_late(share_weights)
 
 
 def check_not_launched() -> None:
@@ -56,12 +51,13 @@ def check_not_launched() -> None:
 
 
 def _remove_hook() -> None:
-    while _forward_hook:
-        _forward_hook.pop().remove()
+    if registry.connect_hook is not None:
+        registry.connect_hook.remove()
+        registry.connect_hook = None
 
 
 def _before_forward(module: nn.Module, args: Any) -> None:
-    if torch.compiler.is_compiling() or not (_forward_hook and torch.is_grad_enabled()):
+    if torch.compiler.is_compiling() or not (registry.connect_hook and torch.is_grad_enabled()):
         return
     if dist.group.WORLD is not None:
         _remove_hook()

@@ -6,13 +6,12 @@ later step finds it. Nothing but the moment of a warning depends on when that is
 """
 
 from collections import deque
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from ..comm.transport.native import Transports
+from ..comm.channel import Channel
 from ..layout.parameters import Parameters
 
 _BITS = 1 << 16  # a parameter is flagged by its number modulo this
@@ -21,8 +20,8 @@ _PENDING = -1
 
 
 class Edits:
-    def __init__(self, params: Parameters, transports: Transports) -> None:
-        self._params, self._transports = params, transports
+    def __init__(self, params: Parameters, channel: Channel) -> None:
+        self._params, self._channel = params, channel
         self._versions = [-1] * len(params)
         self._verdicts: deque[tuple[list[int], Tensor]] = deque()
 
@@ -42,24 +41,24 @@ class Edits:
         """Starts comparing the flagged parameters. All ranks call this with their flags' union."""
         bits, params = int.from_bytes(flags, "little"), self._params
         flagged = [number for number in range(len(params)) if bits >> number % _BITS & 1]
-        link = self._transports.team.link
         for device in dict.fromkeys([params.devices[number] for number in flagged]):
             numbers = [number for number in flagged if params.devices[number] == device]
-            sums = torch.zeros(link.size, len(numbers), dtype=torch.int64, device=device)
-            sums[link.rank] = torch.stack([_checksum(params.tensors[n]) for n in numbers])
-            sums = self._transports.on(device).total(sums)
+            sums = torch.zeros(self._channel.size, len(numbers), dtype=torch.int64, device=device)
+            sums[self._channel.rank] = torch.stack([_checksum(params.tensors[n]) for n in numbers])
+            sums = self._channel.on(device).total(sums)
             # Rank 0 equals itself, so the first position means that all do.
             first_difference = (sums != sums[0]).view(-1).byte().argmax()
             later = not (wait or first_difference.is_cpu)
             verdict = torch.full((), _PENDING, device="cpu", pin_memory=later)
             self._verdicts.append((numbers, verdict.copy_(first_difference, non_blocking=later)))
 
-    def difference(self, name: Callable[[list[int]], str]) -> str | None:
+    def difference(self) -> str | None:
         """What the comparisons that have finished found."""
         while self._verdicts and (position := int(self._verdicts[0][1])) != _PENDING:
             numbers, _ = self._verdicts.popleft()
             if position:
                 rank, index = divmod(position, len(numbers))
+                name = self._channel.monitor.name
                 return (
                     f"{self._params.label(numbers[index])} holds other values on {name([rank])} "
                     f"than on {name([0])}; load or edit weights alike on every rank, or do so "

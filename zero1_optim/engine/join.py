@@ -4,43 +4,91 @@ Join calls a hook once for each iteration of the other ranks, but does not say h
 passes and steps an iteration has. So a thread follows whatever they do at the gate.
 """
 
+import contextlib
 import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
 from .. import _torch
+from .._registry import registry
+from ..comm import codec
+from ..comm.channel import Channel
 from ..comm.gate import Point
 from ..comm.link import Worker
 from ..comm.rpc import stream_apart
 from ..comm.team import Team
 from ..gradients import ddp
 from ..gradients.backward import finish_rounds
-from .engine import Engine
+from ..gradients.source import Source
+from ..layout.parameters import Parameters, hyperparameters
 
-# The teams inside a Join, each with its follower once this rank has run out.
-_joining: dict[Team, "_Follower | None"] = {}
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+def lead(channel: Channel, params: Parameters, gradients: Source) -> None:
+    """In a step, offers this rank's gradients and rates to the ranks that have run out."""
+
+    @contextlib.contextmanager
+    def serve(sender: int, owner: int) -> Iterator[dict[str, Any]]:
+        told = gradients.for_follower(owner)
+        told["groups"] = [codec.encodable(hyperparameters(group)) for group in params.groups]
+        channel.mark(set(params.devices))
+        yield told
+
+    for device in set(params.devices) if not params.on_cpu else ():
+        torch.get_device_module(device).synchronize(device)  # `serve` runs on another stream
+    channel.serve("step", serve)
+    try:
+        _find_leader(channel)
+        channel.gate.union(b"\0", Point.STEP.value)  # until the followers have their copies
+    finally:
+        channel.withdraw("step")
+
+
+def follow(channel: Channel, params: Parameters, gradients: Source) -> Source:
+    """The other side of `lead`."""
+    leader, owner = _find_leader(channel), channel.topology.owner
+    told = channel.ask(leader, "step", "its step, under Join", owner=owner)
+    channel.gate.union(b"\0", Point.STEP.value)
+    for group, values in zip(params.groups, told["groups"]):
+        for key, value in values.items():
+            old = group.get(key)
+            group[key] = old.copy_(value) if isinstance(old, Tensor) else value
+    return gradients.from_leader(told)
+
+
+def _find_leader(channel: Channel) -> int:
+    active = bytearray(channel.size)
+    active[channel.rank] = not channel.following
+    return channel.gate.union(bytes(active), Point.STEP.value).index(1)
 
 
 class FollowHook(JoinHook):
-    def __init__(self, joinable: Joinable, engine: Engine, divide_by_all: bool) -> None:
+    def __init__(self, joinable: Joinable, engine: "Engine", divide_by_all: bool) -> None:
         engine.prepare()
         self._joinable, self._engine = weakref.ref(joinable), engine
-        if engine.team is not None and engine.averager.reducer is not None:
-            _joining[engine.team] = None
+        self._team = engine.channel.team if engine.channel else None
+        if self._team is not None and engine.averager.reducer is not None:
+            registry.joining[self._team] = None
             engine.averager.reducer.divide_by_all = divide_by_all
             engine.notify_join = self._notify
 
     @_torch.never_compile
     def main_hook(self) -> None:
-        team = self._engine.team
+        team = self._team
         if team is None:
             return
-        follower = _joining[team]
+        follower = registry.joining[team]
         if follower is None:
-            for member in list(team.members.values()):
+            members: list[Any] = list(team.members.values())
+            for member in members:
                 member.begin_following()
-            _joining[team] = _Follower(team, self._engine.params.devices)
+            registry.joining[team] = _Follower(team, self._engine.params.devices)
         elif follower.future.done():
             follower.future.result()
 
@@ -50,11 +98,11 @@ class FollowHook(JoinHook):
         engine.notify_join = lambda: None
         if engine.averager.reducer is not None:
             engine.averager.reducer.divide_by_all = True
-        if engine.team not in _joining:  # another optimizer's hook has seen to the team
-            return
-        follower = _joining.pop(engine.team)
+        if self._team is None or self._team not in registry.joining:
+            return  # another optimizer's hook has seen to the team
+        follower = registry.joining.pop(self._team)
         if follower is None:
-            engine.team.gate.meet(Point.JOIN_END)
+            self._team.gate.meet(Point.JOIN_END)
         else:
             follower.finish()
 
@@ -80,7 +128,7 @@ class _Follower:
         self._streams = {d: stream_apart(d) for d in set(devices) if d.type != "cpu"}
         for device, stream in self._streams.items():
             stream.wait_stream(torch.get_device_module(device).current_stream(device))
-        team.watch.following = True
+        team.monitor.following = True
         self.future = self._worker.submit(self._follow)
 
     def finish(self) -> None:
@@ -88,13 +136,14 @@ class _Follower:
             self.future.result()
         finally:
             self._worker.stop()
-            self._team.watch.following = False
+            self._team.monitor.following = False
         for device, stream in self._streams.items():
             torch.get_device_module(device).current_stream(device).wait_stream(stream)
 
     def _follow(self) -> None:
         team = self._team
-        with team.watch.together("Join"):
+        members: dict[int, Any] = team.members
+        with team.monitor.together("Join"):
             for device, stream in self._streams.items():
                 torch.get_device_module(device).set_device(device)
                 torch.get_device_module(device).set_stream(stream)
@@ -102,9 +151,9 @@ class _Follower:
                 if meeting.point is Point.BACKWARD_END:
                     finish_rounds(team, meeting)
                 elif meeting.point is Point.STEP:
-                    team.members[meeting.member].follow_step(meeting)
+                    members[meeting.member].stepper.follow(meeting)
                 elif meeting.point not in (Point.BACKWARD, Point.DDP_REBUILD):
-                    raise team.watch.fail(
+                    raise team.monitor.fail(
                         f"{meeting.point.value} needs every rank, but some have run out of inputs; "
                         "call it outside Join"
                     )

@@ -12,15 +12,17 @@ def summarise(engine: Engine) -> str:
     engine.check_open()
     params, plan, reducer = engine.params, engine.layout.plan, engine.averager.reducer
     trainable = sum(p.numel() for p in params.tensors if p.requires_grad)
-    lines = [f"{engine.base.name} over {len(params)} tensors, {trainable:,} trainable elements"]
-    if engine.team is None or reducer is None:
+    lines = [
+        f"{engine.inner_class.name} over {len(params)} tensors, {trainable:,} trainable elements"
+    ]
+    if reducer is None:
         lines.append("one process: nothing is sharded")
     else:
         devices = [device for device in dict.fromkeys(params.devices) if device.type != "meta"]
         lines += [
             f"grad_sync: {engine.averager.describe()}",
             f"partition: {engine.partition}, over {plan.world_size} ranks",
-            f"transport: {', '.join(reducer.transports.on(device).name for device in devices)}",
+            f"transport: {', '.join(reducer.channel.on(device).name for device in devices)}",
             f"buckets:   {len(plan.buckets)}, of up to {engine.options.bucket_cap_mb:g} MiB",
             f"{'rank':>6} {'tensors':>8} {'elements':>14} {'weight bytes':>14}",
         ]
@@ -31,11 +33,11 @@ def summarise(engine: Engine) -> str:
                 if params.tensors[param].requires_grad
             }
             nbytes = sum(numel * params.dtypes[param].itemsize for param, numel in parts.items())
-            label = engine.team.watch.ranks[rank]
+            label = reducer.channel.monitor.ranks[rank]
             lines.append(f"{label:>6} {len(parts):>8} {sum(parts.values()):>14,} {nbytes:>14,}")
         if plan.world_size > _ROWS:
             lines.append(f"{'...':>6}")
-    states = [state for state in engine.holding.state.values() if isinstance(state, dict)]
+    states = [state for state in engine.local.state.values() if isinstance(state, dict)]
     held = sum(
         v.nbytes for s in states for v in s.values() if type(v) is Tensor and not v.is_sparse
     )

@@ -2,33 +2,38 @@
 
 Ranks may reach their optimizers in different orders, or miss one altogether. So a team meets once
 when the pass begins and once when it ends, and then finishes its optimizers in a fixed order.
+
+The phases of a pass:
+
+1. `Backward.announce`, from an optimizer's first hook: enter the gate, and start its round.
+2. `Round.arrive`, from each hook: send the buckets that have become complete.
+3. `Backward._backward_done`, when autograd has finished: see that all ranks began this pass.
+4. `Backward._ddp_done`, after DDP's own callback: send the rest, agree on which gradients exist,
+   and put the averages in ``p.grad``.
+5. `Backward._end`, which `Backward.settle` calls later for a pass that raised.
 """
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from .. import _torch
+from .._registry import registry
 from ..comm.gate import PAYLOAD_BYTES, SLOTS, Meeting, Point, Ticket, digest
 from ..comm.team import Team, in_order
 from .pace import Eager, InTurn, Pace
-from .round import Round, finish
-
-lock = threading.RLock()  # autograd runs hooks on one thread for each device
+from .round import Reducer, Round, finish
 
 
 class Participant(Protocol):
     round: Round | None
 
-    def backward_ended(self, failed: bool) -> None: ...
+    def backward_ended(self) -> None: ...
 
 
 class Backward:
-    current: "Backward | None" = None
-
     def __init__(self) -> None:
         self.participants: list[Participant] = []
         self._members: dict[Team, dict[int, Participant]] = {}
@@ -40,22 +45,22 @@ class Backward:
     @classmethod
     def running(cls) -> "Backward":
         cls.settle()
-        if cls.current is None:
-            cls.current = cls()
-        return cls.current
+        if registry.backward is None:
+            registry.backward = cls()
+        return registry.backward
 
     @classmethod
     def settle(cls) -> None:
         """Clears away a pass that raised: autograd has dropped its callback without calling it."""
-        backward = cls.current
+        backward = registry.backward
         if backward is not None and backward.callback() is None:
             turns = dict(backward._turns)
-            backward._end(failed=True)
+            backward._end()
             for team in in_order(turns):
-                if team.watch.failure is None:
+                if team.monitor.failure is None:
                     backward.await_peers(team)
-                    with team.watch.together("a backward pass"):
-                        turns[team].abandon(lambda r: r.transports.team.members[r.number].broken())
+                    with team.monitor.together("a backward pass"):
+                        turns[team].abandon(functools.partial(_broken_round, team))
 
     def announce(self, team: Team, number: int, participant: Participant, first: int) -> None:
         """Tells the team, without waiting, that this pass averages gradients, and starts the round.
@@ -70,7 +75,7 @@ class Backward:
         self._members.setdefault(team, {})[number] = participant
         if round_ is not None:
             pace: Pace = self._turns[team]
-            if round_.store.layout.on_cpu:
+            if not round_.layout.traits.ordered:
                 pace = Eager(functools.partial(self.await_peers, team, True))
             round_.start(pace, none_carries)
 
@@ -78,7 +83,7 @@ class Backward:
         """The meeting shows whether the first round carries nothing, and the graphs are equal."""
         expected, graph = [], []
         for other, member in sorted(team.members.copy().items()):
-            reducer, reached = member.forecast()
+            reducer, reached = member.averager.forecast()
             if reducer is not None and (any(reached) or other == number):
                 expected.append(reducer)
                 graph.append((other, reached))
@@ -95,7 +100,7 @@ class Backward:
         """Waits until all ranks have begun this pass. Returns whether all will send as we do."""
         if team in self._tickets:
             # A peer inside one of the user's collectives may need this rank to go on first.
-            give_up = team.watch.may_wait_for_us if may_give_up else None
+            give_up = team.monitor.may_wait_for_us if may_give_up else None
             meeting = team.gate.leave(self._tickets[team], give_up)
             if meeting is None:
                 return False
@@ -113,7 +118,7 @@ class Backward:
         if node is not None:  # only a reentrant checkpoint's inner pass has ended
             self._resume_after(node)
             return
-        with lock, self._ending():
+        with registry.backward_lock, self._ending():
             for team in in_order(self._members):  # before DDP waits for a rank that may never come
                 self.await_peers(team)
             self._queue(self._ddp_done)  # a callback queued now runs after DDP's own
@@ -122,7 +127,7 @@ class Backward:
         @_torch.never_compile_callback
         def resume(*gradients: Any) -> None:
             handle.remove()
-            if Backward.current is self:
+            if registry.backward is self:
                 self._queue(self._backward_done)
 
         self.callback = weakref.ref(resume)
@@ -130,11 +135,11 @@ class Backward:
 
     @_torch.never_compile_callback
     def _ddp_done(self) -> None:
-        with lock, self._ending(), _torch.phase("finish_backward"):
+        with registry.backward_lock, self._ending(), _torch.phase("finish_backward"):
             for team in in_order(self._members):
-                with team.watch.together(Point.BACKWARD_END.value):
+                with team.monitor.together(Point.BACKWARD_END.value):
                     self._finish_team(team)
-            self._end(failed=False)
+            self._end()
 
     def _finish_team(self, team: Team) -> None:
         members = sorted(self._members[team].items())
@@ -156,16 +161,20 @@ class Backward:
         try:
             yield
         except BaseException:  # its traceback would keep the callback alive
-            self._end(failed=True)
+            self._end()
             raise
 
-    def _end(self, failed: bool) -> None:
-        Backward.current = None
+    def _end(self) -> None:
+        registry.backward = None
         for participant in self.participants:
-            participant.backward_ended(failed)
+            participant.backward_ended()
         self.participants.clear()
         self._members.clear()
         self._turns.clear()
+
+
+def _broken_round(team: Team, reducer: Reducer) -> Round:
+    return team.members[reducer.number].averager.broken_round()
 
 
 def finish_rounds(team: Team, meeting: Meeting) -> None:
@@ -174,4 +183,4 @@ def finish_rounds(team: Team, meeting: Meeting) -> None:
 
 def _finish(members: list[Any], reports: bytes | None) -> None:
     with contextlib.ExitStack() as stack:
-        finish([stack.enter_context(member.ending_round()) for member in members], reports)
+        finish([stack.enter_context(member.averager.ending_round()) for member in members], reports)

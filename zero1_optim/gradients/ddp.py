@@ -1,6 +1,7 @@
 """Finds DistributedDataParallel wrappers, and learns before each backward what they will do."""
 
 import enum
+import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -11,9 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
+from .._registry import registry
+from ..comm.gate import Point
+from ..comm.team import in_order
+from .backward import Backward
 
 
 class Intent(enum.Enum):
@@ -120,29 +124,43 @@ class _Absent:
         return getattr(getattr(self._wrapper.ddp(), self._name), name)
 
 
-_wrappers: "weakref.WeakKeyDictionary[nn.Module, Wrapper]" = weakref.WeakKeyDictionary()
-_registration: list[RemovableHandle] = []
-_new: list[Callable[[], None]] = []  # runs before the next forward pass of any wrapper
-_taking: list[Callable[[], set[int]]] = []
-_on_rebuild: list[Callable[[Wrapper], None]] = []
+def watch() -> None:
+    """Starts noticing new wrappers."""
+    if registry.wrapper_hook is None:
+        registry.wrapper_hook = nn.modules.module.register_module_module_registration_hook(_built)
 
 
-def watch(
-    taking: Callable[[], set[int]],
-    on_new: Callable[[], None],
-    on_rebuild: Callable[[Wrapper], None],
-) -> None:
-    """Starts noticing new wrappers. ``taking`` gives the parameters whose reduction we want."""
+@_torch.only_inline  # a forward pass may make modules
+def _built(module: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(module, DistributedDataParallel):
+        _notice(module)
+        registry.wrapper_is_new = True  # a collection now could remove this hook in mid-iteration
 
-    @_torch.only_inline  # a forward pass may make modules
-    def registered(module: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(module, DistributedDataParallel):
-            _notice(module)
-            _new[:] = [on_new]  # not from here: it may remove this hook, while torch iterates
 
-    if not _registration:
-        _taking[:], _on_rebuild[:] = [taking], [on_rebuild]
-        _registration.append(nn.modules.module.register_module_module_registration_hook(registered))
+def taken_over() -> set[int]:
+    """The parameters, by id(), whose optimizers were asked to average in DDP's place."""
+    modes = ("reduce_scatter", "all_reduce")
+    return set().union(
+        *(a.hooks.params for a in registry.averagers if a.options.grad_sync in modes)
+    )
+
+
+def collect_garbage_optimizers() -> None:
+    """One in a reference cycle would go on averaging until each rank happened to collect it."""
+    if any(averager.reducer is not None for averager in registry.averagers):
+        gc.collect()
+
+
+def _meet_before_rebuild(wrapper: Wrapper) -> None:
+    """DDP is about to wait for a broadcast in a call that blocks other threads' use of CUDA.
+
+    A peer that is still reading this rank's state, as after the first step, would get no answer.
+    """
+    Backward.settle()
+    covering = [a for a in registry.averagers if not wrapper.covered.isdisjoint(a.hooks.params)]
+    reducers = [a.reducer for a in covering if a.reducer and not a.params.on_cpu]
+    for team in in_order({reducer.channel.team for reducer in reducers}):
+        team.gate.meet(Point.DDP_REBUILD)
 
 
 def adopt(modules: Iterable[nn.Module]) -> None:
@@ -152,25 +170,26 @@ def adopt(modules: Iterable[nn.Module]) -> None:
 
 
 def unwatch() -> None:
-    for handle in _registration + [h for w in list(_wrappers.values()) for h in w.handles]:
+    handles = [handle for wrapper in list(registry.wrappers.values()) for handle in wrapper.handles]
+    for handle in filter(None, [registry.wrapper_hook, *handles]):
         handle.remove()
-    _registration.clear()
-    _wrappers.clear()
+    registry.wrapper_hook = None
+    registry.wrappers.clear()
 
 
 def wrappers(params: Iterable[int]) -> list[Wrapper]:
     """The wrappers that hold any of these parameters, by id()."""
     return [
         wrapper
-        for ddp, wrapper in list(_wrappers.items())
+        for ddp, wrapper in list(registry.wrappers.items())
         if hasattr(ddp, "reducer")
         and not (wrapper.covered.isdisjoint(params) and wrapper.ignored.isdisjoint(params))
     ]
 
 
 def _notice(module: nn.Module) -> None:
-    if isinstance(module, DistributedDataParallel) and module not in _wrappers:
-        _wrappers[module] = Wrapper(module)
+    if isinstance(module, DistributedDataParallel) and module not in registry.wrappers:
+        registry.wrappers[module] = Wrapper(module)
 
 
 # The hooks hold no state, so a copy of a wrapper that carries them is harmless.
@@ -178,20 +197,21 @@ def _notice(module: nn.Module) -> None:
 
 @_torch.never_compile
 def _before_forward(ddp: Any, args: Any) -> None:
-    while _new:
-        _new.pop()()
-    wrapper = _wrappers.get(ddp)
+    if registry.wrapper_is_new:
+        registry.wrapper_is_new = False
+        collect_garbage_optimizers()
+    wrapper = registry.wrappers.get(ddp)
     if wrapper is None or wrapper.in_forward or not torch.is_grad_enabled():
         return
     wrapper.in_forward = True
-    taking = _taking[0]()
+    taking = taken_over()
     wanted = not wrapper.covered.isdisjoint(taking)
     obstacle = wrapper.obstacle(taking) if wanted else None
     wrapper.idle = wanted and not obstacle and wrapper.intent is not Intent.DDP
     if wrapper.idle and ddp.require_backward_grad_sync:
         wrapper.free_buckets()
     elif wrapper.own_passes == _torch.ddp_rebuilds_after(ddp) and not wrapper.joining:
-        _on_rebuild[0](wrapper)
+        _meet_before_rebuild(wrapper)
     if not ddp.require_backward_grad_sync:
         if wrapper.intent is Intent.UNKNOWN:  # no_sync does not undo an earlier forward
             wrapper.intent = Intent.LOCAL
@@ -211,7 +231,7 @@ def _before_forward(ddp: Any, args: Any) -> None:
 
 @_torch.never_compile
 def _after_forward(ddp: Any, args: Any, output: Any) -> None:
-    wrapper = _wrappers.get(ddp)
+    wrapper = registry.wrappers.get(ddp)
     if wrapper is not None:
         wrapper.in_forward = wrapper.idle = False
         if wrapper.suppressed:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.transport.native import Summand, Transfer
+from ..comm.transport.interface import Summand, Transfer
 from ..layout.plan import Bucket
 from .round import Round
 from .stand_in import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
@@ -68,11 +68,11 @@ class ReduceScatter(Round):
         return None if grad.gradient.unfinished else plain(grad)
 
     def send(self, wave: list[Bucket], again: bool) -> list[Transfer]:
-        transport = self.reducer.transports.on(self.store.layout.device(wave[0]))
+        transport = self.channel.on(self.layout.device(wave[0]))
         return transport.reduce_scatter([self._summand(bucket, again) for bucket in wave])
 
     def _summand(self, bucket: Bucket, again: bool) -> Summand:
-        transport = self.reducer.transports.on(self.store.layout.device(bucket))
+        transport = self.channel.on(self.layout.device(bucket))
         flat, factor = self.pack(bucket, self._take(bucket), transport.padding(bucket))
         shard = self.store.reserve(bucket)
         # Once every rank has begun and none needs the old shard, the sum can be made in it.
@@ -171,7 +171,7 @@ class AllReduce(Round):
             self._averages[bucket.number] = total, scale * factor
 
         flat = flat.clone() if len(sources) == 1 else flat
-        return self.reducer.transports.native(flat.device).all_reduce(flat, land)
+        return self.channel.native(flat.device).all_reduce(flat, land)
 
     def use_on_this_stream(self, device: torch.device) -> None:
         totals = [total for total, _ in self._averages.values()]

@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..comm.transport.native import Transfer, Transports
+from ..comm.channel import Channel
+from ..comm.transport.interface import Transfer
 from ..layout.options import Options
-from ..layout.plan import Bucket, gradient_wave_limit
+from ..layout.plan import Bucket
 from .pace import Pace, catch_up
 from .store import GradientStore
 
@@ -31,10 +32,14 @@ _AWAITED = "the end of a backward pass"
 class Reducer:
     """What lasts from one round to the next."""
 
-    def __init__(
-        self, number: int, store: GradientStore, options: Options, transports: Transports
-    ) -> None:
-        self.number, self.store, self.options, self.transports = number, store, options, transports
+    def __init__(self, store: GradientStore, options: Options, channel: Channel) -> None:
+        self.number, self.store, self.options, self.channel = (
+            channel.number,
+            store,
+            options,
+            channel,
+        )
+        self.broken: Round | None = None  # of a backward pass that raised, until it is drained
         plan, tensors = store.layout.plan, store.layout.params.tensors
         self.order = list(plan.order)
         # For each place in the order, when rank 0 completed that bucket. At first it is a guess.
@@ -68,7 +73,8 @@ class Round:
         self, reducer: Reducer, ours: set[int], held: set[int], following: bool = False
     ) -> None:
         self.reducer, self.store, self.ours = reducer, reducer.store, ours
-        self.params, self.plan = self.store.layout.params, self.store.layout.plan
+        self.channel, self.layout = reducer.channel, reducer.store.layout
+        self.params, self.plan = self.layout.params, self.layout.plan
         self.present: set[int] = set()  # parameters for which this rank has a gradient
         self.launched = 0
         self.in_flight: deque[tuple[Transfer, int]] = deque()
@@ -84,7 +90,7 @@ class Round:
         self._expected = list(map(bool, self._missing))
         # Until a bucket's last gradient, a hook on the CPU has only to strike its parameter off.
         self.countdown: dict[int, set[int]] = {}
-        for missing in self._missing if self.store.layout.on_cpu and not held else ():
+        for missing in self._missing if self.params.on_cpu and not held else ():
             self.countdown.update(dict.fromkeys(missing, missing))
         self._stamps = [0] * len(self.plan.buckets)
         # A frozen bucket never completes, and must not hold others back.
@@ -106,13 +112,13 @@ class Round:
         """Begins to sum what the ranks carry, unless a meeting shows that it is nothing."""
         self.pace = pace
         pace.add(self)
-        transports, mine = self.reducer.transports, [*self._carried, float(not self._following)]
+        mine = [*self._carried, float(not self._following)]
         everyone = [*self._carried, self.plan.world_size]
 
         def total() -> list[float]:
-            return everyone if none_carries and none_carries() else transports.host_total(mine)
+            return everyone if none_carries and none_carries() else self.channel.host_total(mine)
 
-        self._weights = transports.ahead_of_buckets(total)
+        self._weights = self.channel.ahead_of_buckets(total)
 
     # What subclasses provide.
 
@@ -193,7 +199,7 @@ class Round:
         """This rank's part of the `Report`, which is the bitwise union of the ranks' parts."""
         counts = [(1 << count) - 1 for count in (self.launched, self.needed())]
         sets = [_to_bits(self.present), _to_bits(self._late)]
-        stamps = self._stamps if self.store.layout.rank == 0 else [0] * len(self._stamps)
+        stamps = self._stamps if self.layout.rank == 0 else [0] * len(self._stamps)
         fields = [n.to_bytes(size, "little") for n, size in zip(counts + sets, self._field_bytes)]
         return self._format.pack(*fields, *stamps)
 
@@ -239,8 +245,7 @@ class Round:
     def shares(self) -> tuple[float, list[float]]:
         """The factor for the sum of new gradients, and for each parameter's old shard."""
         if self._shares is None:
-            transports = self.reducer.transports
-            total = transports.team.watch.wait(self._weights, "the exchange of gradients")
+            total = self.channel.monitor.wait(self._weights, "the exchange of gradients")
             assert total is not None
             *weights, active = total
             divisor = self.plan.world_size if self.reducer.divide_by_all else active
@@ -288,8 +293,8 @@ class Round:
         return bool(others)
 
     def _in_waves(self, numbers: Iterable[int]) -> Iterator[list[Bucket]]:
-        layout = self.store.layout
-        limit = gradient_wave_limit(layout.bucket_bytes, layout.on_cpu)
+        layout = self.layout
+        limit = layout.traits.gradient_wave_bytes(layout.bucket_bytes)
         buckets = [self.plan.buckets[number] for number in numbers]
         # An owner receives a copy of its buckets from every peer.
         return layout.waves(buckets, limit, owner_bytes=layout.bucket_bytes)
@@ -313,11 +318,9 @@ class Round:
                 self.in_flight[-1][0].hand_over()  # so that the gradient is freed on arrival
 
     def _launch(self, wave: list[Bucket], again: bool) -> None:
-        sizes = list(map(self.store.layout.nbytes, wave))
-        full = self.store.layout.bucket_bytes
-        # Two buckets in all. Packing many small tensors on a CPU takes an uneven time, and a third
-        # spares each rank the wait for the slowest.
-        allowed = 3 if self.store.layout.on_cpu and len(wave[0].spans) > 1 else 2
+        sizes = list(map(self.layout.nbytes, wave))
+        full = self.layout.bucket_bytes
+        allowed = self.layout.traits.packed_in_flight if len(wave[0].spans) > 1 else 2
         self.pace.make_room(self, allowed * full - max(sum(sizes), full))
         with torch.no_grad(), _torch.phase("reduce_bucket"):
             transfers = self.send(wave, again)
@@ -351,13 +354,14 @@ def drain(rounds: list[Round]) -> None:
     _launch_alike(rounds, None)
     for round_ in rounds:
         round_.land_all()
+        round_.reducer.broken = None
 
 
 def _launch_alike(rounds: list[Round], shared: bytes | None) -> list[Report]:
     """Ranks whose passes differed have sent more or less. Afterwards all have sent the same."""
     if rounds and shared is None:
         mine = b"".join(round_.report() for round_ in rounds)
-        shared = rounds[0].reducer.transports.team.gate.union(mine, _AWAITED)
+        shared = rounds[0].channel.gate.union(mine, _AWAITED)
     reports, start = [], 0
     for round_ in rounds:
         assert shared is not None

@@ -151,6 +151,14 @@ def plain(tensor: Tensor) -> Tensor:
     return full if full.shape == tensor.shape else full.view(tensor.shape)
 
 
+def make_plain(params: list[Tensor]) -> None:
+    sharded = [p for p in params if type(p.grad) is ShardedGradient]
+    fetch(p.grad for p in sharded)
+    for param in sharded:
+        assert param.grad is not None
+        param.grad = plain(param.grad)
+
+
 def make_gradients_plain(store: GradientStore) -> None:
     """Fetches everything that still depends on a store which is about to go."""
     store.spares.clear()

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..comm.channel import Channel
 from ..comm.rpc import MAX_ITEMS
-from ..comm.transport.native import Transports
 from ..comm.versioned import VersionedService
 from ..layout.options import Options
 from ..layout.parameters import Layout
@@ -48,15 +48,13 @@ class Gradient:
 
 
 class GradientStore:
-    def __init__(
-        self, layout: Layout, options: Options, transports: Transports, service: str
-    ) -> None:
+    def __init__(self, layout: Layout, options: Options, channel: Channel) -> None:
         self.layout = layout
         self.issued: list[weakref.ref[Gradient]] = []
         self.spares: dict[int, Any] = {}  # stand-ins that the next round may use again
         self._options = options
-        self._service = VersionedService(service, "a gradient", self._read)
-        self._transports: Transports | None = transports
+        self._service = VersionedService("gradient", "a gradient", self._read)
+        self._channel: Channel | None = channel
         self._shards: dict[int, Tensor] = {}
         self.parts: dict[int, Tensor] = {}
         self._views: dict[int, list[Tensor]] = {}  # of each bucket's pieces
@@ -69,14 +67,10 @@ class GradientStore:
         self._owners: dict[tuple[int, ...], Tensor] = {}
         self._norms: dict[torch.device, Tensor] = {}
         self._fetched, self._fetching_steps = False, 0
-        transports.team.side.services[service] = self._service.serve
+        channel.serve(self._service.name, self._service.serve)
 
     def close(self) -> None:
-        if self._transports is not None:
-            services = self._transports.team.side.services
-            if services.get(self._service.name) == self._service.serve:
-                del services[self._service.name]
-        self._transports = None
+        self._channel = None
         for held in (self._shards, self.parts, self._views, self.spares):
             held.clear()
 
@@ -142,10 +136,10 @@ class GradientStore:
 
     def measure(self, devices: Iterable[torch.device]) -> None:
         """Opens the landed shard to the peers, and shares the norms of all gradients."""
-        assert self._transports is not None
+        assert self._channel is not None
         params = self.layout.params
         with self._service.changing():
-            self._transports.team.side.copier.mark(devices)
+            self._channel.mark(devices)
         for device in devices:
             landed = tuple(n for n, v in sorted(self._piece_norms.items()) if v.device == device)
             squares = torch.zeros(len(params), dtype=torch.float64, device=device)
@@ -156,7 +150,7 @@ class GradientStore:
                 norms = torch.cat([self._piece_norms[number] for number in landed])
                 # Unlike index_add_, this adds in the same order on every run.
                 squares.index_put_((self._owners[landed],), norms.square(), accumulate=True)
-            self._norms[device] = self._transports.on(device).total(squares).sqrt()
+            self._norms[device] = self._channel.on(device).total(squares).sqrt()
 
     # Reading.
 
@@ -204,7 +198,7 @@ class GradientStore:
                 )
 
     def _assemble(self, gradients: list[Gradient]) -> None:
-        if self._transports is None:
+        if self._channel is None:
             raise RuntimeError(
                 "this gradient was spread over the ranks by a ShardedOptimizer that is gone; "
                 "clone() a gradient to keep it"
@@ -215,9 +209,8 @@ class GradientStore:
         wanted: dict[int, dict[int, None]] = defaultdict(dict)
         for piece in (piece for found in pieces.values() for piece in found):
             wanted[piece.rank][piece.param] = None
-        watch = self._transports.team.watch
         parts = {
-            owner: self._service.ask(watch, owner, list(params))
+            owner: self._service.ask(self._channel, owner, list(params))
             for owner, params in wanted.items()
             if owner != rank
         }

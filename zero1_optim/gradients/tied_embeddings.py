@@ -1,13 +1,15 @@
-"""Spares a tied embedding two of the three full-size gradients that autograd makes for it.
+"""A speed-up: spares a tied embedding two of the three full-size gradients that autograd makes.
 
 Autograd keeps the output layer's gradient, writes the looked-up rows into a second tensor of zeros,
 and adds the two into a third. Here the lookup's node gets no gradient, and its rows are added to
 the first tensor, which gives the same sum. Wherever someone could see the difference, autograd is
-left to itself.
+left to itself. The gain is in docs/performance.rst. ``ZERO1_OPTIM_DISABLE=tied_embeddings`` turns
+it off.
 """
 
 import contextlib
 import functools
+import traceback
 from collections import Counter
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..layout.options import enabled
 
 BYTES_PER_NODE = 1 << 15  # a smaller embedding does not repay the search through the graph
 
@@ -30,14 +33,14 @@ class TiedEmbeddings:
     """Hooks the tied embeddings of one backward pass after another, for as long as it finds any."""
 
     def __init__(self) -> None:
-        self._searching = True
+        self._searching = enabled("tied_embeddings")
         self._hooks = contextlib.ExitStack()
 
     def begin(self, params: Container[int], own_hooks: Container[Any]) -> None:
         """``params`` go by id(). ``own_hooks`` on their nodes do not look at the gradient."""
         if not self._searching or torch.is_grad_enabled():  # as it is under create_graph
             return
-        senders = _count_senders(_torch.backward_roots())
+        senders = _count_senders(_roots())
         self._searching = not senders
         lookups: dict[Any, list[Any]] = {}
         for node in filter(_torch.is_lookup, senders):
@@ -51,6 +54,25 @@ class TiedEmbeddings:
 
     def end(self) -> None:
         self._hooks.close()
+
+
+def _roots() -> list[Any]:
+    """The nodes at which the running backward pass began, or none if several passes are running.
+
+    The engine does not tell its hooks, so they are read from the call that started it.
+    """
+    code = _torch.RUN_BACKWARD
+    calls = [
+        frame
+        for top in _torch.thread_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+        if frame.f_code is code
+    ]
+    if len(calls) != 1:
+        return []
+    outputs = calls[0].f_locals[code.co_varnames[0]]
+    nodes = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
+    return [] if None in nodes else nodes
 
 
 def _count_senders(roots: list[Any]) -> Counter[Any]:

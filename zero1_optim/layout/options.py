@@ -1,6 +1,8 @@
 """The options of ShardedOptimizer, checked once."""
 
 import math
+import os
+import re
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
@@ -16,6 +18,20 @@ _CHOICES = {
     "master_dtype": (None, torch.float32, torch.float64),
     "reduce_dtype": (None, torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
+
+_TRICKS = ("tied_embeddings", "thread_scheduling", "malloc")
+
+
+def enabled(trick: str) -> bool:
+    """Whether ZERO1_OPTIM_DISABLE leaves on one of the speed-ups that are no part of sharding."""
+    names = re.findall(r"[\w-]+", os.environ.get("ZERO1_OPTIM_DISABLE", "").lower())
+    disabled = {name.replace("-", "_") for name in names}
+    if unknown := disabled - {*_TRICKS}:
+        raise ValueError(
+            f"ZERO1_OPTIM_DISABLE names {', '.join(sorted(unknown))}; it takes any of "
+            f"{', '.join(_TRICKS)}, with commas between"
+        )
+    return trick not in disabled
 
 
 @dataclass(frozen=True)

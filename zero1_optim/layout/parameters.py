@@ -12,7 +12,9 @@ from torch import Tensor
 
 from .. import _torch
 from .options import Options
-from .plan import Bucket, Piece, Plan, Spec, bucket_limit, make_plan, part_numel, whole_plan
+from .plan import Bucket, Piece, Plan, Spec, make_plan, part_numel, whole_plan
+from .topology import Topology
+from .traits import traits_of
 
 Groups = list[dict[str, Any]]
 
@@ -126,18 +128,18 @@ class Layout:
 
     def __init__(self, params: Parameters, plan: Plan, rank: int, bucket_bytes: int = 0) -> None:
         self.params, self.plan, self.rank = params, plan, rank
-        self.on_cpu = params.on_cpu
-        self.bucket_bytes = bucket_limit(bucket_bytes, plan.world_size, self.on_cpu)
+        self.traits = traits_of(params.on_cpu)
+        self.bucket_bytes = self.traits.bucket_bytes(bucket_bytes, plan.world_size)
         self.parts = plan.parts(rank)
         # For packed buckets: where their parameters lay at the last step, and flat views of them.
         self.flat_views: dict[int, tuple[list[int], list[Tensor]]] = {}
 
     @classmethod
     def make(
-        cls, params: Parameters, options: Options, partition: str, rank: int, size: int
+        cls, params: Parameters, options: Options, partition: str, topology: Topology
     ) -> "Layout":
-        plan = make_plan(params.specs(), size, partition, options.bucket_bytes)
-        return cls(params, plan, rank, options.bucket_bytes)
+        plan = make_plan(params.specs(), len(topology.sharing), partition, options.bucket_bytes)
+        return cls(params, plan, topology.owner, options.bucket_bytes)
 
     @classmethod
     def whole(cls, params: Parameters, bucket_bytes: int = 0) -> "Layout":

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from .traits import traits_of
+
 ALIGNMENT = 8  # elements: 16 bytes in half precision, which vectorised kernels want
-DEALT_BYTES = 12 << 20  # the most that the owner of a dealt bucket receives for it
-_CPU_SOLO_BYTES = 1 << 19
 
 
 class Spec(NamedTuple):
@@ -115,21 +115,6 @@ def _ranks(bucket: Bucket, span: Span) -> range:
     return range(span.offset // bucket.shard_numel, last // bucket.shard_numel + 1)
 
 
-def bucket_limit(bucket_bytes: int, world_size: int, on_cpu: bool) -> int:
-    """On the CPU, buckets beyond a few MiB cost memory and gain no time."""
-    return min(bucket_bytes, max(4, world_size) << 20) if on_cpu else bucket_bytes
-
-
-def gradient_wave_limit(bucket_bytes: int, on_cpu: bool) -> int:
-    """The bytes of gradients to send in one go. A CPU pays for each pause in its backward pass."""
-    return min(2 * bucket_bytes, 8 << 20) if on_cpu else 0
-
-
-def update_wave_limit(bucket_bytes: int, world_size: int, on_cpu: bool) -> int:
-    """The bytes to update in one call. An accelerator ends a bucket before Python can go on."""
-    return bucket_bytes * (min(2 * world_size, 8) if on_cpu else 8)
-
-
 def make_plan(specs: Sequence[Spec], world_size: int, partition: str, bucket_bytes: int) -> Plan:
     """Lays parameters out in buckets of at most ``bucket_bytes``, or of the least that aligns.
 
@@ -146,17 +131,19 @@ def make_plan(specs: Sequence[Spec], world_size: int, partition: str, bucket_byt
         spec, owner = specs[params[0]], owners[params[0]]
         shards = world_size if owner is None else 1
         stride = shards * ALIGNMENT
-        limit = bucket_limit(bucket_bytes, world_size, spec.on_cpu)
+        traits = traits_of(spec.on_cpu)
+        limit = traits.bucket_bytes(bucket_bytes, world_size)
         capacity = max(limit // spec.itemsize // stride, 1) * stride
-        # A copy costs a CPU more than a message does, and an accelerator less.
-        solo = min(capacity // 2, _CPU_SOLO_BYTES // spec.itemsize if spec.on_cpu else capacity)
+        solo = int(min(capacity // 2, traits.solo_bytes / spec.itemsize))
         first = len(buckets)
         for spans in _fill(params, specs, capacity, solo):
             numel = spans[-1].offset + spans[-1].stop - spans[-1].start
             shard_numel = -(-numel // stride) * ALIGNMENT
             buckets.append(Bucket(len(buckets), tuple(spans), numel, shard_numel, owner))
-        if owner is None and spec.on_cpu:
-            buckets[first:] = _deal(buckets[first:], world_size, DEALT_BYTES // spec.itemsize)
+        if owner is None:
+            buckets[first:] = _deal(
+                buckets[first:], world_size, traits.dealt_bytes // spec.itemsize
+            )
 
     numels = tuple(spec.numel for spec in specs)
     return Plan(world_size, numels, tuple(buckets), _guess_order(buckets, specs), partition)

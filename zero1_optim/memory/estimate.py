@@ -12,14 +12,9 @@ from torch.optim.optimizer import ParamsT
 
 from ..layout.options import DEFAULT_BUCKET_CAP_MB, Options
 from ..layout.parameters import Groups, Parameters
-from ..layout.plan import (
-    DEALT_BYTES,
-    bucket_limit,
-    gradient_wave_limit,
-    make_plan,
-    update_wave_limit,
-)
-from ..update.inner import Base, resolve_options
+from ..layout.plan import make_plan
+from ..layout.traits import traits_of
+from ..update.inner import InnerClass, resolve_options
 from .count import parse_count
 from .trial import trial_state_bytes
 
@@ -99,13 +94,15 @@ def estimate_memory(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
     options = Options(None, grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype)
-    base = Base(base_cls, kw)
+    inner_class = InnerClass(base_cls, kw)
     if isinstance(params_or_count, int | float | str):
-        estimate = _from_count(parse_count(params_or_count), dtype, world_size, base, options)
+        estimate = _from_count(
+            parse_count(params_or_count), dtype, world_size, inner_class, options
+        )
         accelerated = True
     else:
         groups = _copy_groups(params_or_count, dtype)
-        estimate = _from_parameters(groups, world_size, base, options)
+        estimate = _from_parameters(groups, world_size, inner_class, options)
         accelerated = any(not p.is_cpu for group in groups for p in group["params"])
     if accelerated and world_size > 1:
         return replace(estimate, communicator_bytes=_COMMUNICATOR_BYTES)
@@ -113,26 +110,29 @@ def estimate_memory(
 
 
 def _from_count(
-    count: int, dtype: torch.dtype | None, size: int, base: Base, options: Options
+    count: int, dtype: torch.dtype | None, size: int, inner_class: InnerClass, options: Options
 ) -> MemoryEstimate:
-    if not base.elementwise or options.partition == "tensors":
+    if not inner_class.elementwise or options.partition == "tensors":
         raise ValueError(
-            f"with whole tensors the memory of {base.name} depends on their shapes, which a count "
-            'does not give; pass the parameters of a model built under torch.device("meta")'
+            f"with whole tensors the memory of {inner_class.name} depends on their shapes, which a "
+            "count does not give; pass the parameters of a model built under "
+            'torch.device("meta")'
         )
     tensor = torch.zeros((), dtype=dtype or torch.float32).expand(count).requires_grad_()
     groups: Groups = [{"params": [tensor]}]
-    resolve_options(base, groups, 0)
-    model = _Model(Parameters(groups), base, options, "elements", largest_bytes=0)
+    resolve_options(inner_class, groups, 0)
+    model = _Model(Parameters(groups), inner_class, options, "elements", largest_bytes=0)
     return replace(model.on_rank({0: -(-count // size)}, size), unsharded=model.unsharded())
 
 
-def _from_parameters(groups: Groups, size: int, base: Base, options: Options) -> MemoryEstimate:
+def _from_parameters(
+    groups: Groups, size: int, inner_class: InnerClass, options: Options
+) -> MemoryEstimate:
     params = Parameters(groups)
-    resolve_options(base, groups, 0)
-    partition = base.choose_partition(options.partition, groups)
+    resolve_options(inner_class, groups, 0)
+    partition = inner_class.choose_partition(options.partition, groups)
     largest_bytes = max((p.nbytes for p in params.tensors if p.requires_grad), default=0)
-    model = _Model(params, base, options, partition, largest_bytes)
+    model = _Model(params, inner_class, options, partition, largest_bytes)
     plan = make_plan(params.specs(), size, partition, options.bucket_bytes)
 
     ranks = range(size if partition == "tensors" else min(size, _PRICED_RANKS))
@@ -163,9 +163,14 @@ class _Model:
     """Prices a rank's parts, given as the number of elements that it owns of each parameter."""
 
     def __init__(
-        self, params: Parameters, base: Base, options: Options, partition: str, largest_bytes: int
+        self,
+        params: Parameters,
+        inner_class: InnerClass,
+        options: Options,
+        partition: str,
+        largest_bytes: int,
     ) -> None:
-        self._params, self._base, self._options = params, base, options
+        self._params, self._inner_class, self._options = params, inner_class, options
         self._partition, self._largest_bytes = partition, largest_bytes
         self.trainable = {i: p.numel() for i, p in enumerate(params.tensors) if p.requires_grad}
         self._parameter_bytes = sum(p.nbytes for p in params.tensors)
@@ -173,6 +178,7 @@ class _Model:
         self._travel_bytes = self._bytes(self.trainable, options.travel_dtype)
         # A count, which has no largest tensor, is taken to be bound for an accelerator.
         self._on_cpu = largest_bytes > 0 and any(d.type == "cpu" for d in params.devices)
+        self._traits = traits_of(self._on_cpu)
         self._measured: dict[tuple[object, ...], int] = {}
 
     def unsharded(self) -> MemoryEstimate:
@@ -201,8 +207,8 @@ class _Model:
         """Packed weights, and a widened or clipped copy of the gradients of one update call."""
         options, bucket_bytes = self._options, self._bucket_bytes(size)
         gradients = self._bytes(parts, options.update_dtype)
-        if self._base.elementwise:  # any other class gets all its gradients at once
-            wave = update_wave_limit(bucket_bytes, size, self._on_cpu)
+        if self._inner_class.elementwise:  # any other class gets all its gradients at once
+            wave = self._traits.update_wave_bytes(bucket_bytes, size)
             gradients = min(gradients, gradients * wave // max(self._gradient_bytes, 1))
         return min(3 * bucket_bytes, self._gradient_bytes) + gradients
 
@@ -212,21 +218,21 @@ class _Model:
         A large gradient lives until its last bucket has left, while autograd makes the next.
         """
         full_bytes, bucket_bytes = self._gradient_bytes, self._bucket_bytes(size)
-        wave = max(gradient_wave_limit(bucket_bytes, self._on_cpu), bucket_bytes)
+        wave = max(self._traits.gradient_wave_bytes(bucket_bytes), bucket_bytes)
         waiting = 2 * self._largest_bytes + min(wave, full_bytes)
-        under_way = 3 if self._on_cpu and self._largest_bytes < bucket_bytes else 2  # when packed
+        under_way = self._traits.packed_in_flight if self._largest_bytes < bucket_bytes else 2
         sent = min(under_way * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
         received = sent
         if self._on_cpu:  # a bucket's one owner hears from every peer
             received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
             if self._partition == "elements":
-                received = min(received, max(sent, DEALT_BYTES))
+                received = min(received, max(sent, self._traits.dealt_bytes))
             if any(self._options.travel_dtype(d).itemsize < 4 for d in self._params.dtypes):
                 received += 2 * min(sent, bucket_bytes)  # the sum is made in fp32
         return waiting + sent + received
 
     def _bucket_bytes(self, size: int) -> int:
-        return bucket_limit(self._options.bucket_bytes, size, self._on_cpu)
+        return self._traits.bucket_bytes(self._options.bucket_bytes, size)
 
     def _bytes(self, parts: dict[int, int], dtype_of: Callable[[torch.dtype], torch.dtype]) -> int:
         return sum(n * dtype_of(self._params.dtypes[param]).itemsize for param, n in parts.items())
@@ -234,7 +240,7 @@ class _Model:
     def _state_bytes(self, parts: dict[int, int]) -> int:
         total = 0
         for param, numel in parts.items():
-            if self._base.elementwise or self._partition == "elements":
+            if self._inner_class.elementwise or self._partition == "elements":
                 one, two = self._measure(param, (1,)), self._measure(param, (2,))
                 total += one + (numel - 1) * (two - one)
             else:
@@ -249,7 +255,7 @@ class _Model:
             dtype = self._options.update_dtype(tensor.dtype)
             sample = torch.empty(shape, dtype=dtype, device="meta")
             state_bytes = trial_state_bytes(
-                self._base, self._base.given[group], sample, tensor.device
+                self._inner_class, self._inner_class.given[group], sample, tensor.device
             )
             self._measured[key] = state_bytes + (sample.nbytes if dtype != tensor.dtype else 0)
         return self._measured[key]

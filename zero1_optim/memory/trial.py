@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..update.inner import Base
+from ..update.inner import InnerClass
 
 
 class _AnyValue(TorchFunctionMode):
@@ -21,14 +21,14 @@ class _AnyValue(TorchFunctionMode):
 
 
 def trial_state_bytes(
-    base: Base, group: dict[str, Any], sample: Tensor, device: torch.device
+    inner_class: InnerClass, group: dict[str, Any], sample: Tensor, device: torch.device
 ) -> int:
     """Lets the class step one tensor like ``sample``, and counts the state that it has made."""
 
     def step(tensor: Tensor) -> int:
-        optimizer = base.construct([{**group, "params": [tensor.requires_grad_()]}])
+        optimizer = inner_class.construct([{**group, "params": [tensor.requires_grad_()]}])
         grad = torch.ones_like(tensor)
-        tensor.grad = grad.to_sparse(1) if base.cls is torch.optim.SparseAdam else grad
+        tensor.grad = grad.to_sparse(1) if inner_class.cls is torch.optim.SparseAdam else grad
         optimizer.step()
         return _tensor_bytes(optimizer.state[tensor])
 

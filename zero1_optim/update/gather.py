@@ -14,14 +14,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..comm.transport.native import Native, Pairwise, Transfer
+from ..comm.transport.interface import Transfer, Transport
 from ..layout.parameters import Layout
 from ..layout.plan import Bucket
 
 _OFFSET = operator.attrgetter("offset")
 
 
-class Weights:
+class Gather:
     """Lives for one exchange, as the user may replace ``p.data`` before the next."""
 
     def __init__(self, layout: Layout, staging_bytes: float) -> None:
@@ -60,34 +60,34 @@ class Weights:
         """Room for equal shards spares a collective the copy that pads them."""
         return self._layout.plan.world_size if bucket.owner is None else 0
 
-    def share(self, wave: Sequence[Bucket], transport: Pairwise | Native) -> None:
+    def share(self, wave: Sequence[Bucket], transport: Transport) -> None:
         """Starts sending this rank's shards of some buckets, and receiving the others.
 
         Messages leave in the buckets' order, so ranks need not cut their waves alike.
         """
         for packed, buckets in itertools.groupby(wave, lambda bucket: len(bucket.spans) > 1):
-            if packed or isinstance(transport, Native):
+            if packed or not transport.gathers_waves:
                 for bucket in buckets:
                     self._stage(bucket, transport)
             else:
                 in_place = [(bucket, self._slice(bucket)) for bucket in buckets]
-                transfer = transport.all_gather_wave(in_place)
+                transfer = transport.all_gather(in_place)
                 self._transfers.update((bucket.number, transfer) for bucket, _ in in_place)
 
     def _slice(self, bucket: Bucket) -> Tensor:
         span = bucket.spans[0]
         return self.all([span.param])[0].view(-1)[span.start : span.stop]
 
-    def _stage(self, bucket: Bucket, transport: Pairwise | Native) -> None:
+    def _stage(self, bucket: Bucket, transport: Transport) -> None:
         """Shares a bucket that may take memory of its own, of which only so much is under way."""
         if len(bucket.spans) == 1:
             flat = self._slice(bucket)
-            transfer = transport.all_gather(bucket, flat)
+            transfer = transport.all_gather([(bucket, flat)])
         else:
             self.packed(bucket)
             flat, views = self._packed.pop(bucket.number)
             unpack = functools.partial(_unpack, flat, bucket, views)
-            transfer = transport.all_gather(bucket, flat, unpack).hand_over()
+            transfer = transport.all_gather([(bucket, flat)], unpack).hand_over()
         self._transfers[bucket.number] = transfer
         self._staged.append((transfer, flat.nbytes))
         while len(self._staged) > 2 and sum(n for _, n in self._staged) > self._staging_bytes:

@@ -26,7 +26,7 @@ _WHOLE_TENSORS = _torch_classes("Adafactor", "Muon", "SparseAdam")
 _BLOCKWISE_PACKAGES = ("bitsandbytes", "torchao")
 
 
-class Base:
+class InnerClass:
     """Builds optimizers of the user's class, with the user's arguments, over any tensors.
 
     For an optimizer that exists, the constructor's arguments are not known. ``arguments`` are then
@@ -126,8 +126,8 @@ class Base:
         return max([Coupling.TENSOR if blockwise else Coupling.NONE, *found.values()])
 
 
-def cloned_base(optimizer: Optimizer) -> Base:
-    return Base(type(optimizer), dict(optimizer.defaults), _own_attributes(optimizer))
+def cloned_class(optimizer: Optimizer) -> InnerClass:
+    return InnerClass(type(optimizer), dict(optimizer.defaults), _own_attributes(optimizer))
 
 
 def copy_scalar_attributes(source: Optimizer, target: Optimizer) -> None:
@@ -141,14 +141,14 @@ def _own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     return {key: value for key, value in vars(optimizer).items() if key not in standard}
 
 
-def resolve_options(base: Base, groups: Groups, first: int) -> dict[str, Any]:
+def resolve_options(inner_class: InnerClass, groups: Groups, first: int) -> dict[str, Any]:
     """Fills in the class's defaults in the groups from ``first`` on, and returns the defaults."""
-    base.given[first:] = map(hyperparameters, groups[first:])
-    sketch, _ = base.sketch(groups, lambda dtype: dtype)
+    inner_class.given[first:] = map(hyperparameters, groups[first:])
+    sketch, _ = inner_class.sketch(groups, lambda dtype: dtype)
     if any(group.get("differentiable") for group in sketch.param_groups):
         raise ValueError(
-            f"{base.name} with differentiable=True cannot be sharded, as autograd cannot follow a "
-            "step that other ranks take; use the plain optimizer"
+            f"{inner_class.name} with differentiable=True cannot be sharded, as autograd cannot "
+            "follow a step that other ranks take; use the plain optimizer"
         )
     for group, resolved in zip(groups[first:], sketch.param_groups[first:]):
         group.update(hyperparameters(resolved))

@@ -7,40 +7,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.team import Team
+from ..comm.channel import Channel
 from ..comm.versioned import VersionedService
 from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, Parameters
 from ..layout.plan import whole_plan
-from .inner import Base, copy_scalar_attributes
-from .reshard import Loaded, PlainFormat, reshard, with_strides_of
-from .updater import Plain, Shard, State
+from .elementwise import Elementwise
+from .inner import InnerClass, copy_scalar_attributes
+from .plain_format import Loaded, PlainFormat
+from .reshard import reshard, with_strides_of
+from .updater import Plain, State, Updater, extras
+from .whole_shard import WholeShard
 
 _AWAITED = "a change of the optimizer's state"
 
 
-class Holding:
-    def __init__(self, base: Base, options: Options, groups: Groups) -> None:
-        self.base, self.options, self.groups = base, options, groups
+class LocalState:
+    def __init__(self, inner_class: InnerClass, options: Options, groups: Groups) -> None:
+        self.inner_class, self.options, self.groups = inner_class, options, groups
         self.state: State = defaultdict(dict)
         self.layout = Layout.whole(Parameters(groups))
-        self.updater: Shard | Plain | None = None
+        self.updater: Updater | Plain | None = None
         self.service = VersionedService("state", "its optimizer state", self._read_own)
-        self._team: Team | None = None
+        self._channel: Channel | None = None
 
-    def serve(self, team: Team, number: int) -> None:
-        self._team, self.service.name = team, f"state/{number}"
-        team.side.services[self.service.name] = self.service.serve
+    def serve(self, channel: Channel) -> None:
+        self._channel = channel
+        channel.serve(self.service.name, self.service.serve)
 
     def release(self) -> None:
-        if self._team is not None:
-            self._team.side.services.pop(self.service.name, None)
         self.state, self.updater = defaultdict(dict), None
 
     def move_to(self, layout: Layout) -> None:
         """Moves the state to its owners under a new layout. All ranks call this together."""
         dtypes = layout.params.dtypes
-        plain = self._team is None and all(self.options.update_dtype(d) == d for d in dtypes)
+        plain = self._channel is None and all(self.options.update_dtype(d) == d for d in dtypes)
         if plain and isinstance(self.updater, Plain):
             self.layout = layout
             return
@@ -50,20 +51,21 @@ class Holding:
             if loaded is not None:
                 self._replace_state(loaded.state, plain)
             if plain:
-                self.updater = Plain(self.groups, self.base, self.state)
+                self.updater = Plain(self.groups, self.inner_class, self.state)
             else:
-                self.updater = Shard(layout, self.base, self.options, self.state)
+                kind = Elementwise if self.inner_class.elementwise else WholeShard
+                self.updater = kind(layout, self.inner_class, self.options, self.state)
             if loaded is not None:
                 copy_scalar_attributes(loaded.carrier, self.updater.inner)
             self._state_changed()
 
     def format(self) -> PlainFormat:
         assert self.updater is not None
-        return PlainFormat(self.base, self.options, self.groups, self.updater.inner)
+        return PlainFormat(self.inner_class, self.options, self.groups, self.updater.inner)
 
     def header(self) -> dict[str, Any]:
         """The plain state dict without any parameter's state."""
-        return self.format().pack(self._extras())
+        return self.format().pack(extras(self.state))
 
     def state_dict(self) -> dict[str, Any]:
         plan, params = self.layout.plan, self.layout.params
@@ -72,7 +74,7 @@ class Holding:
         parts = reshard(plan, self._read, whole_plan(plan.numels).parts(0), params.shapes)
         keys = self._keys()
         state = {keys[n]: with_strides_of(keys[n], part) for n, part in parts}
-        return self.format().pack(state | self._extras())
+        return self.format().pack(state | extras(self.state))
 
     def stage(self, state_dict: Mapping[str, Any]) -> Loaded:
         """Checks a plain state dict, and copies this rank's part of it."""
@@ -116,28 +118,25 @@ class Holding:
         form, header = self.format(), self.header()
         renumbered = ((kept[was], part) for was, part in parts)
         loaded = form.unpack(header, new, form.match(header, new), renumbered, same_dtype)
-        if self._team is not None:
-            self._team.gate.union(b"\0", _AWAITED)  # until no rank needs the old parts
+        if self._channel is not None:
+            self._channel.gate.union(b"\0", _AWAITED)  # until no rank needs the old parts
         return loaded
 
     def _replace_state(self, state: State, plain: bool) -> None:
         self.state.clear()
-        if isinstance(self.updater, Shard):
+        if isinstance(self.updater, Updater):
             self.updater.state_replaced()
         for key, value in state.items():
             strided = plain and isinstance(key, Tensor)
             self.state[key] = with_strides_of(key, value) if strided else value
 
     def _state_changed(self) -> None:
-        if self._team is not None:
+        if self._channel is not None:
             params = self.layout.params
-            self._team.side.copier.mark(set(params.devices))
+            self._channel.mark(set(params.devices))
             # torch.distributed.checkpoint takes a step on ranks whose state is empty.
-            if any(self._team.gate.union(bytes([bool(self.state)]), _AWAITED)):
+            if any(self._channel.gate.union(bytes([bool(self.state)]), _AWAITED)):
                 self.state.setdefault(params.tensors[0], {})
-
-    def _extras(self) -> State:
-        return {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
 
     def _keys(self) -> list[Tensor]:
         """The parameters as laid out, or those that the user has put in their places since."""
@@ -153,6 +152,6 @@ class Holding:
         return {param: dict(self.state.get(tensors[param], {})) for param in params}
 
     def _read(self, rank: int, params: list[int]) -> Mapping[int, State]:
-        if self._team is None or rank == self.layout.rank:
+        if self._channel is None or rank == self.layout.rank:
             return self.service.own(params)
-        return self.service.ask(self._team.watch, rank, params)
+        return self.service.ask(self._channel, rank, params)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..layout.options import Options
 from ..layout.parameters import Layout
 from ..layout.plan import Piece, part_numel
-from .gather import Weights
+from .gather import Gather
 from .runs import CPU_SLICE_NUMEL
 
 
@@ -46,9 +46,9 @@ class Slot:
         return self.cut(value)
 
 
-def own_ranges(slots: list[Slot], weights: Weights) -> list[Tensor]:
+def own_ranges(slots: list[Slot], gather: Gather) -> list[Tensor]:
     """The weights that each slot stands for."""
-    pairs = zip(slots, weights.all([slot.piece.param for slot in slots]))
+    pairs = zip(slots, gather.all([slot.piece.param for slot in slots]))
     return [data if s.whole else data.view(-1)[s.piece.start : s.piece.stop] for s, data in pairs]
 
 

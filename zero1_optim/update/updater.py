@@ -16,34 +16,31 @@ from ..gradients.source import Source
 from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, hyperparameters
 from ..layout.plan import Bucket
-from .gather import Weights
-from .inner import Base
+from .gather import Gather
+from .inner import InnerClass
 from .masters import MASTER, Pairs, copy_all, take_up_edits
-from .runs import Run, State
+from .runs import State
 from .slots import Slot, make_slots, own_ranges
 
 
-class Shard:
-    def __init__(self, layout: Layout, base: Base, options: Options, state: State) -> None:
+class Updater:
+    """A step is `begin`, then `update` for each wave of buckets, and then `note_stepped`."""
+
+    copies_gradients = False
+
+    def __init__(
+        self, layout: Layout, inner_class: InnerClass, options: Options, state: State
+    ) -> None:
         self._layout, self._params, self._state = layout, layout.params, state
-        by_bucket: dict[int, list[Slot]] = defaultdict(list)
+        self._by_bucket: dict[int, list[Slot]] = defaultdict(list)
         self._slots: list[Slot] = []
         for param in layout.parts:
             for slot, buckets in make_slots(layout, param, options):
                 self._slots.append(slot)
                 for bucket in buckets:
-                    by_bucket[bucket].append(slot)
-        self._in_waves = base.elementwise  # another class may count its calls
-        self._stretches = {
-            number: self._make_runs(number, slots)
-            for number, slots in by_bucket.items()
-            if self._in_waves
-        }
-
-        if not self._in_waves:  # a constructor may copy the weights
-            for slot, data in zip(self._slots, own_ranges(self._slots, Weights(layout, 0))):
-                slot.tensor.data = data.to(slot.tensor.dtype)
-        self.inner = base.build(self._grouped(self._slots))
+                    self._by_bucket[bucket].append(slot)
+        self._prepare()
+        self.inner = inner_class.build(self._grouped(self._slots))
         for slot in self._slots:
             slot.tensor.data = slot.placeholder
         self._groups = list(self.inner.param_groups)
@@ -56,87 +53,20 @@ class Shard:
                 self._collect(slot, {})
         self._forget_lent()
 
-    def begin(self, source: Source, weights: Weights) -> None:
-        """Starts a step. A class that must have its whole shard at once takes the step here."""
+    def _prepare(self) -> None:
+        """Runs just before the inner optimizer is built."""
+
+    def begin(self, source: Source, gather: Gather) -> None:
         self._turn += 1
         self._before = {}
         for outer, inner in zip(self._params.groups, self._groups):
             inner.update(hyperparameters(outer))
-        if not self._in_waves:
-            self._run_all(source, weights)
 
-    def update(self, buckets: list[Bucket], source: Source, weights: Weights) -> None:
-        """Updates what this step has not yet in some buckets."""
-        runs: list[tuple[Run, Bucket]] = []
-        slots: dict[Slot, None] = {}  # a whole tensor may lie in several of the buckets
-        stepping = source.stepping
-        for bucket in buckets:
-            for run, members in self._stretches.get(bucket.number, ()):
-                active = [s for s in members if stepping[s.piece.param] and s.updated != self._turn]
-                if run is not None and len(active) == len(members) and run.adopt(self._state):
-                    runs.append((run, bucket))
-                else:
-                    slots.update(dict.fromkeys(active))
-        if slots:
-            self._select(self._grouped(list(slots)))
-            self._run(list(slots), [], source, weights)
-        for run, bucket in runs:  # last, as they work in the packed copy of the bucket
-            self._update_run(run, source, weights.packed(bucket))
+    def update(self, buckets: list[Bucket], source: Source, gather: Gather) -> None:
+        """Brings this rank's shard of some buckets up to date, before they are sent."""
 
     def state_replaced(self) -> None:
-        for run, _ in itertools.chain(*self._stretches.values()):
-            if run is not None:
-                run.forget()
-
-    def _select(self, members: list[list[Tensor]]) -> None:
-        for group, tensors in zip(self._groups, members):
-            group["params"] = tensors
-        self.inner.param_groups = [group for group in self._groups if group["params"]]
-
-    def _update_run(self, run: Run, source: Source, packed: Tensor) -> None:
-        flat = packed.narrow(0, run.offset, run.numel)
-        grad, factor = source.joined(run.pieces)
-        grad = (grad if factor == 1 else grad * factor).to(flat.dtype)
-        members: list[list[Tensor]] = [[] for _ in self._groups]
-        tensors = members[self._params.group_of[run.pieces[0].param]]
-        for cut, state in run.lend():
-            tensors.append(tensor := flat[cut])
-            tensor.grad, self.inner.state[tensor] = grad[cut], state
-        self._select(members)
-        self._step(self.inner)
-        run.collect([self.inner.state[tensor] for tensor in tensors], self._state)
-        tensors.clear()
-        self._forget_lent()
-
-    def _make_runs(self, number: int, slots: list[Slot]) -> list[tuple[Run | None, list[Slot]]]:
-        """A bucket's slots in stretches, each with the run that may stand for it."""
-        params = self._params
-        offsets = {span.param: span.offset for span in self._layout.plan.buckets[number].spans}
-        if len(offsets) == 1 or self._layout.plan.buckets[number].owner is not None:
-            return [(None, slots)]
-
-        def group_if_joinable(slot: Slot) -> int | None:
-            param = slot.piece.param
-            simple = not slot.mastered and params.listed[param] == 1 and slot.tensor.is_cpu
-            entire = slot.tensor.shape == self._layout.part_shape(param)
-            # The state of a 0-dim parameter cannot be told from a scalar.
-            return params.group_of[param] if simple and entire and slot.tensor.dim() else None
-
-        places = dict(zip(offsets, itertools.count()))  # an empty parameter shares its offset
-        stretches: list[tuple[Run | None, list[Slot]]] = []
-        ordered = sorted(slots, key=lambda slot: (places[slot.piece.param], slot.piece.start))
-        for group, found in itertools.groupby(ordered, group_if_joinable):
-            members, run = list(found), None
-            if group is not None and sum(slot.tensor.numel() > 0 for slot in members) > 1:
-                first = members[0].piece
-                run = Run(
-                    [slot.piece for slot in members],
-                    [slot.outer for slot in members],
-                    [slot.tensor.shape for slot in members],
-                    offsets[first.param] + first.start,
-                )
-            stretches.append((run, members))
-        return stretches
+        """Forgets whatever was kept of the old state."""
 
     def note_stepped(self, stepping: list[bool]) -> None:
         """Gives every stepped parameter an entry, so ``state`` is empty on all ranks or none."""
@@ -145,18 +75,7 @@ class Shard:
             if id(param) not in known:
                 self._state[param] = {}
 
-    def _run_all(self, source: Source, weights: Weights) -> None:
-        """Lets the class keep values in its groups, and in ``state`` beside the parameters'."""
-        stepping = source.stepping
-        self.inner.state.update(_extras(self._state))
-        active = [slot for slot in self._slots if stepping[slot.piece.param]]
-        idle = [slot for slot in self._slots if not stepping[slot.piece.param]]
-        self._run(active, idle, source, weights)
-        self._state.update(_extras(self.inner.state))
-        for outer, inner in zip(self._params.groups, self.inner.param_groups):
-            outer.update(hyperparameters(inner))
-
-    def _run(self, slots: list[Slot], idle: list[Slot], source: Source, weights: Weights) -> None:
+    def _run(self, slots: list[Slot], idle: list[Slot], source: Source, gather: Gather) -> None:
         # Hashing a tensor is a call in Python, so entries are looked up by id.
         entries = {id(key): entry for key, entry in self._state.items()}
         lent = []
@@ -167,10 +86,9 @@ class Shard:
                     self.inner.state[slot.tensor] = lent[-1]
             else:
                 lent.append(self._lend(slot))
-        targets = own_ranges(slots, weights)
+        targets = own_ranges(slots, gather)
         homes = self._masters(slots, targets)
-        # An unknown class may keep a gradient, and the next backward pass overwrites the shard.
-        grads = _gradients(slots, source, copies=not self._in_waves)
+        grads = _gradients(slots, source, self.copies_gradients)
         for slot, home, grad in zip(slots, homes, grads):
             slot.tensor.data = home
             slot.tensor.grad = grad
@@ -234,9 +152,7 @@ class Shard:
                 slot.cut(state[key]).copy_(value)
 
     def _forget_lent(self) -> None:
-        extras = {} if self._in_waves else _extras(self.inner.state)
         self.inner.state.clear()
-        self.inner.state.update(extras)
 
     def _grouped(self, slots: list[Slot]) -> list[list[Tensor]]:
         members: list[list[Tensor]] = [[] for _ in self._params.groups]
@@ -272,15 +188,16 @@ def _gradients(slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
     return grads
 
 
-def _extras(state: State) -> State:
+def extras(state: State) -> State:
+    """What a class keeps in ``state`` beside the parameters' entries."""
     return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
 class Plain:
     """The user's optimizer as it is, for a process without peers."""
 
-    def __init__(self, groups: Groups, base: Base, state: State) -> None:
-        self.inner = base.build([group["params"] for group in groups])
+    def __init__(self, groups: Groups, inner_class: InnerClass, state: State) -> None:
+        self.inner = inner_class.build([group["params"] for group in groups])
         for key, value in self.inner.state.items():
             if not state.get(key):
                 state[key] = value

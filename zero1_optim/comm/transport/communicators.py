@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ... import _torch
+from ..._registry import registry
 from ..gate import Gate
 
 _MARGIN = timedelta(seconds=30)  # our own time-out, which says more, should come first
@@ -23,9 +24,6 @@ class _Communicator(NamedTuple):
     name: str  # begins with what a team must have in common to use it
     backend: Any
     abort_at_exit: multiprocessing.util.Finalize
-
-
-_parked: dict[str, _Communicator] = {}
 
 
 class Communicators:
@@ -65,16 +63,16 @@ class Communicators:
     def park(self) -> None:
         while self._held:
             _, communicator = self._held.popitem()
-            _parked[communicator.name] = communicator
+            registry.parked_communicators[communicator.name] = communicator
 
     def _unpark(self, kind: str, device: torch.device) -> _Communicator | None:
-        mine = [name for name in list(_parked) if name.startswith(kind)]
+        mine = [name for name in list(registry.parked_communicators) if name.startswith(kind)]
         if not any(self._gate.union(bytes([bool(mine)]), _AWAITED)):
             return None
         # Settings may name things that differ between ranks, so only the rest is compared.
         endings = self._gate.share([name.removeprefix(kind) for name in mine], _AWAITED)
         everywhere = set(endings[0]).intersection(*endings)
-        return _parked.pop(kind + min(everywhere)) if everywhere else None
+        return registry.parked_communicators.pop(kind + min(everywhere)) if everywhere else None
 
     def _make(
         self, kind: str, make: _torch.BackendMaker, device: torch.device, timeout: timedelta

@@ -1,0 +1,45 @@
+"""All the state that the package keeps for a whole process.
+
+torch's hooks and finalizers are given no optimizer, so they look here for what they belong to.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.distributed import ProcessGroup
+    from torch.utils.hooks import RemovableHandle
+
+    from .comm.team import Team
+    from .engine.engine import Engine
+    from .gradients.averager import Averager
+    from .gradients.backward import Backward
+    from .gradients.ddp import Wrapper
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.teams: weakref.WeakKeyDictionary[ProcessGroup, Team] = weakref.WeakKeyDictionary()
+        self.teams_lock = threading.RLock()
+        self.parked_communicators: dict[str, Any] = {}
+
+        self.averagers: list[Averager] = []  # those that have hooks on parameters, oldest first
+        self.backward: Backward | None = None  # the pass that is running, or that raised
+        self.backward_lock = threading.RLock()  # autograd runs hooks on a thread for each device
+
+        self.wrappers: weakref.WeakKeyDictionary[nn.Module, Wrapper] = weakref.WeakKeyDictionary()
+        self.wrapper_hook: RemovableHandle | None = None  # notices DDP wrappers as they are built
+        self.wrapper_is_new = False  # one has been built since any last ran a forward pass
+
+        self.unconnected: list[Engine] = []  # oldest first, which is the same on every rank
+        self.connect_hook: RemovableHandle | None = None  # connects them before a forward pass
+
+        self.joining: dict[Team, Any] = {}  # each with its follower, once this rank has run out
+        self.arriving: dict[int, Callable[[], None]] = {}  # waits for a parameter, by its id()
+        self.subclasses: dict[type, Any] = {}  # what `sharded` has made
+
+
+registry = Registry()

@@ -1,0 +1,90 @@
+"""The updater for torch's elementwise optimizers, which may be called on any slice at any time."""
+
+import itertools
+
+from torch import Tensor
+
+from ..gradients.source import Source
+from ..layout.plan import Bucket
+from .gather import Gather
+from .runs import Run
+from .slots import Slot
+from .updater import Updater
+
+
+class Elementwise(Updater):
+    def _prepare(self) -> None:
+        self._stretches = {n: self._make_runs(n, slots) for n, slots in self._by_bucket.items()}
+
+    def update(self, buckets: list[Bucket], source: Source, gather: Gather) -> None:
+        """Updates what this step has not yet in some buckets."""
+        runs: list[tuple[Run, Bucket]] = []
+        slots: dict[Slot, None] = {}  # a whole tensor may lie in several of the buckets
+        stepping = source.stepping
+        for bucket in buckets:
+            for run, members in self._stretches.get(bucket.number, ()):
+                active = [s for s in members if stepping[s.piece.param] and s.updated != self._turn]
+                if run is not None and len(active) == len(members) and run.adopt(self._state):
+                    runs.append((run, bucket))
+                else:
+                    slots.update(dict.fromkeys(active))
+        if slots:
+            self._select(self._grouped(list(slots)))
+            self._run(list(slots), [], source, gather)
+        for run, bucket in runs:  # last, as they work in the packed copy of the bucket
+            self._update_run(run, source, gather.packed(bucket))
+
+    def state_replaced(self) -> None:
+        for run, _ in itertools.chain(*self._stretches.values()):
+            if run is not None:
+                run.forget()
+
+    def _select(self, members: list[list[Tensor]]) -> None:
+        for group, tensors in zip(self._groups, members):
+            group["params"] = tensors
+        self.inner.param_groups = [group for group in self._groups if group["params"]]
+
+    def _update_run(self, run: Run, source: Source, packed: Tensor) -> None:
+        flat = packed.narrow(0, run.offset, run.numel)
+        grad, factor = source.joined(run.pieces)
+        grad = (grad if factor == 1 else grad * factor).to(flat.dtype)
+        members: list[list[Tensor]] = [[] for _ in self._groups]
+        tensors = members[self._params.group_of[run.pieces[0].param]]
+        for cut, state in run.lend():
+            tensors.append(tensor := flat[cut])
+            tensor.grad, self.inner.state[tensor] = grad[cut], state
+        self._select(members)
+        self._step(self.inner)
+        run.collect([self.inner.state[tensor] for tensor in tensors], self._state)
+        tensors.clear()
+        self._forget_lent()
+
+    def _make_runs(self, number: int, slots: list[Slot]) -> list[tuple[Run | None, list[Slot]]]:
+        """A bucket's slots in stretches, each with the run that may stand for it."""
+        params = self._params
+        offsets = {span.param: span.offset for span in self._layout.plan.buckets[number].spans}
+        if len(offsets) == 1 or self._layout.plan.buckets[number].owner is not None:
+            return [(None, slots)]
+
+        def group_if_joinable(slot: Slot) -> int | None:
+            param = slot.piece.param
+            simple = not slot.mastered and params.listed[param] == 1 and slot.tensor.is_cpu
+            entire = slot.tensor.shape == self._layout.part_shape(param)
+            # The state of a 0-dim parameter cannot be told from a scalar.
+            return params.group_of[param] if simple and entire and slot.tensor.dim() else None
+
+        places = dict(zip(offsets, itertools.count()))  # an empty parameter shares its offset
+        stretches: list[tuple[Run | None, list[Slot]]] = []
+        ordered = sorted(slots, key=lambda slot: (places[slot.piece.param], slot.piece.start))
+        for group, found in itertools.groupby(ordered, group_if_joinable):
+            members, run = list(found), None
+            if group is not None and sum(slot.tensor.numel() > 0 for slot in members) > 1:
+                first = members[0].piece
+                run = Run(
+                    [slot.piece for slot in members],
+                    [slot.outer for slot in members],
+                    [slot.tensor.shape for slot in members],
+                    offsets[first.param] + first.start,
+                )
+            stretches.append((run, members))
+        return stretches
