@@ -145,6 +145,11 @@ def train(job, steps=4, between=None):
     return seen
 
 
+def whole(job, params=None):
+    """A context in which either side's state is the plain optimizer's."""
+    return job.opt.full_state(params) if job.sharded else contextlib.nullcontext()
+
+
 def clip(job, step=None):
     """Clipping hides a wrongly scaled gradient from the weights, so `compare` checks the norms."""
     job.norms.append(nn.utils.clip_grad_norm_(job.module.parameters(), 0.05))

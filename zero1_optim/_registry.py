@@ -39,6 +39,7 @@ class Registry:
 
         self.joining: dict[Team, Any] = {}  # each with its follower, once this rank has run out
         self.arriving: dict[int, Callable[[], None]] = {}  # waits for a parameter, by its id()
+        self.warned_of_partial_state = False
         self.subclasses: dict[type, Any] = {}  # what `sharded` has made
 
 

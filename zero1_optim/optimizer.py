@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -19,10 +20,11 @@ from . import _torch
 from ._registry import registry
 from .comm.gate import Point
 from .engine.engine import Engine
+from .engine.full_state import full_state
 from .engine.join import FollowHook
 from .engine.summary import summarise
 from .gradients import claims
-from .layout.options import DEFAULT_BUCKET_CAP_MB, Options
+from .layout.options import Options
 from .layout.parameters import Parameters
 from .update.inner import InnerClass, cloned_class, resolve_options
 
@@ -35,15 +37,18 @@ class ShardedOptimizer(Optimizer, Joinable):
     Args:
         base_cls: the optimizer class, such as ``torch.optim.AdamW``.
         params: whatever ``base_cls`` takes.
-        process_group: the ranks to shard over. Default: all.
+        process_group: the data-parallel ranks, as a group or a 1-D DeviceMesh. Default: all.
         grad_sync: who averages gradients. ``"reduce_scatter"`` keeps 1/N of them on each rank,
             ``"all_reduce"`` keeps plain tensors, and ``"external"`` leaves them to someone else.
             ``"auto"`` is external under DistributedDataParallel, and else a reduce-scatter.
         partition: ``"elements"`` cuts tensors anywhere, and ``"tensors"`` keeps them whole.
             ``"auto"`` cuts for torch's elementwise optimizers only.
-        bucket_cap_mb: the most MiB that travel at once.
+        bucket_cap_mb: the most MiB that travel at once. Default: 25, and more on over 25 ranks.
         master_dtype: keeps weights and state of narrower parameters in this dtype.
         reduce_dtype: the dtype in which gradients travel. Default: their own.
+        offload_state: keeps state and master weights in host memory, and updates them there.
+        shard_size: shards within this many ranks, or within each ``"node"``, and keeps copies
+            between those groups. Default: over all ranks.
         timeout: how long to wait for another rank. Default: as long as the process group.
         **kw: passed to ``base_cls``.
     """
@@ -57,17 +62,27 @@ class ShardedOptimizer(Optimizer, Joinable):
         base_cls: type[Optimizer],
         params: ParamsT,
         *,
-        process_group: "dist.ProcessGroup | None" = None,
+        process_group: "dist.ProcessGroup | DeviceMesh | None" = None,
         grad_sync: str = "auto",
         partition: str = "auto",
-        bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB,
+        bucket_cap_mb: float | None = None,
         master_dtype: torch.dtype | None = None,
         reduce_dtype: torch.dtype | None = None,
+        offload_state: bool = False,
+        shard_size: int | str | None = None,
         timeout: timedelta | None = None,
         **kw: Any,
     ) -> None:
         options = Options(
-            process_group, grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype, timeout
+            process_group,
+            grad_sync,
+            partition,
+            bucket_cap_mb,
+            master_dtype,
+            reduce_dtype,
+            timeout,
+            offload_state,
+            shard_size,
         )
         self._build(InnerClass(base_cls, kw), options, params)
 
@@ -121,7 +136,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     @property  # type: ignore[override]
     def state(self) -> dict[Any, Any]:
         """For each parameter, the state of the part that this rank owns."""
-        return self._engine.local.state
+        return self._engine.local.expose()
 
     @state.setter
     def state(self, state: dict[Any, Any]) -> None:
@@ -132,13 +147,16 @@ class ShardedOptimizer(Optimizer, Joinable):
             self._engine.local.state.update(state)
 
     @_torch.never_compile
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates this rank's shard and shares it. All ranks call this."""
+    def step(self, closure: Callable[[], Any] | None = None, **kw: Any) -> Any:
+        """Updates this rank's shard and shares it. All ranks call this.
+
+        Keywords go to ``base_cls.step``.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._engine.step()
+        self._engine.step(kw)
         return loss
 
     @_torch.never_compile
@@ -195,6 +213,16 @@ class ShardedOptimizer(Optimizer, Joinable):
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Does nothing, as `state_dict` needs no preparation. It is for callers that expect it."""
 
+    def full_state(
+        self, params: torch.Tensor | Iterable[torch.Tensor] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Inside it ``state[p]`` has its full shape, and edits are kept. All ranks enter it.
+
+        Args:
+            params: the parameters whose state is gathered. Default: all.
+        """
+        return full_state(self._engine, params)
+
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in this context accumulate whole gradients, and send nothing."""
@@ -249,7 +277,7 @@ class ShardedOptimizer(Optimizer, Joinable):
                 "a process group cannot be copied or pickled; save state_dict() instead"
             )
         return {
-            "version": 1,
+            "version": 2,
             "base": (
                 engine.inner_class.cls,
                 engine.inner_class.arguments,

@@ -1,7 +1,6 @@
 """Loading: every rank checks and stages its part, and only then is anything changed."""
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +11,9 @@ from ..comm.gate import Point
 from ..engine.engine import Engine
 from ..optimizer import ShardedOptimizer
 from ..update.plain_format import Loaded
-from ..update.reshard import Deferred, reshard
+from ..update.reshard import reshard
 from ..update.updater import State
-from . import fit, folder
+from . import fit, folder, state
 from .manifest import Manifest
 from .ranks import Ranks
 from .weights import Weights
@@ -110,14 +109,7 @@ class _Saved:
             ) from error
 
     def _read_state(self, rank: int, params: list[int]) -> dict[int, State]:
-        store, found = self._own(rank), {}
-        for param in params:
-            if f"state/{param}" in store:
-                state = found[param] = store.read(f"state/{param}")
-                for key in state:
-                    if isinstance(key, str) and f"state/{param}/{key}" in store:
-                        state[key] = Deferred(partial(store.read, f"state/{param}/{key}"))
-        return found
+        return {param: state.from_store(self._own(rank), param) for param in params}
 
     def _locate(self, name: str) -> "tuple[Store, str]":
         saved = self._manifest.weights[name]

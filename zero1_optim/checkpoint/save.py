@@ -13,10 +13,10 @@ from .. import _torch
 from ..comm.gate import Point
 from ..engine.engine import Engine
 from ..optimizer import ShardedOptimizer
-from . import folder
+from . import folder, state
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters
 from .ranks import Ranks
-from .values import check_loadable, fingerprint, is_dense
+from .values import check_loadable, fingerprint
 from .weights import Weights
 
 
@@ -73,14 +73,8 @@ def _own_values(engine: Engine, weights: Weights, extra: Any) -> dict[str, Any]:
     for name, value in weights.values.items():
         check_loadable(f"the model's {name}", value)
     values = {"extra": extra, "optimizer": header}
-    for number in engine.layout.parts:
-        rest = dict(engine.local.state.get(engine.params.tensors[number], {}))
-        for key, value in rest.items():
-            check_loadable(f"the state {key!r} of {weights.param_names[number]}", value)
-            if isinstance(key, str) and is_dense(value) and value.dim():
-                values[f"state/{number}/{key}"], rest[key] = value, None
-        if rest:
-            values[f"state/{number}"] = rest
+    for number, entry in engine.local.entries(engine.layout.parts).items():
+        values |= state.to_values(number, weights.param_names[number], entry)
     return values
 
 

@@ -69,6 +69,14 @@ class Monitor:
         self._passed += 1
         self._baseline = self._started()
 
+    def collectives(self) -> int:
+        """How many of the user's this rank has started since the last meeting."""
+        return sum(sum(counts.values()) for counts in self._started_since_gate())
+
+    def is_blocked(self) -> bool:
+        """Whether this rank waits for others, in our code or in a collective of the user's."""
+        return bool(self._waiting) or _blocking_call()[0] is not None
+
     def check(self) -> None:
         if self.failure is not None:
             raise RuntimeError(self.failure)

@@ -127,7 +127,7 @@ class Engine:
         """Makes a new plan. Parameters from ``share_from`` on get the first rank's weights."""
         params = Parameters(self.groups)
         if self.connection is None:
-            self.local.move_to(Layout.whole(params, self.options.bucket_bytes))
+            self.local.move_to(Layout.whole(params, self.options.bucket_bytes(1)))
         else:
             self.connection.lay_out(params, share_from)
         if self.status is not Status.ALONE:
@@ -136,6 +136,7 @@ class Engine:
     # Joint operations.
 
     def meet(self, point: Point) -> None:
+        self.local.check_divided(point.value)
         self.prepare()
         if (channel := self.channel) is not None:
             channel.gate.meet(point, channel.number)
@@ -161,11 +162,13 @@ class Engine:
         self.meet(Point.LOAD_STATE)
         self.local.install(self.attempt(Point.LOAD_STATE, lambda: self.local.stage(state_dict)))
 
-    def step(self) -> None:
+    def step(self, keywords: dict[str, Any]) -> None:
         self.has_peers()
         self.prepare()
         updater = self.local.updater
         assert updater is not None
+        self.local.check_divided(Point.STEP.value)
+        updater.keywords = keywords
         if isinstance(updater, Plain):
             updater.step()
         elif self.connection is None:

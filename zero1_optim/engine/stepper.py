@@ -123,7 +123,7 @@ class Stepper:
         layout, gate = self._layout, self._channel.gate
         gather = Gather(layout, math.inf if overlap else 2 * layout.bucket_bytes)
         with self._channel.monitor.together(Point.STEP.value), torch.no_grad():
-            with self._local.service.changing(), _torch.phase("update"):
+            with self._local.changing(), _torch.phase("update"):
                 self._update_and_send(gradients, gather, overlap)
             _mark_written(layout, gradients.stepping)
             self._edits.note_step()

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..layout.plan import part_numel
+from ..update.partial import Partial
 from .engine import Engine
 
 _ROWS = 16
@@ -19,11 +20,12 @@ def summarise(engine: Engine) -> str:
         lines.append("one process: nothing is sharded")
     else:
         devices = [device for device in dict.fromkeys(params.devices) if device.type != "meta"]
+        cap = engine.options.bucket_bytes(plan.world_size)
         lines += [
             f"grad_sync: {engine.averager.describe()}",
             f"partition: {engine.partition}, over {plan.world_size} ranks",
             f"transport: {', '.join(reducer.channel.on(device).name for device in devices)}",
-            f"buckets:   {len(plan.buckets)}, of up to {engine.options.bucket_cap_mb:g} MiB",
+            f"buckets:   {len(plan.buckets)}, of up to {cap / 2**20:g} MiB",
             f"{'rank':>6} {'tensors':>8} {'elements':>14} {'weight bytes':>14}",
         ]
         for rank in sorted({*range(min(plan.world_size, _ROWS)), engine.layout.rank}):
@@ -39,7 +41,10 @@ def summarise(engine: Engine) -> str:
             lines.append(f"{'...':>6}")
     states = [state for state in engine.local.state.values() if isinstance(state, dict)]
     held = sum(
-        v.nbytes for s in states for v in s.values() if type(v) is Tensor and not v.is_sparse
+        v.nbytes
+        for s in states
+        for v in s.values()
+        if type(v) in (Tensor, Partial) and not v.is_sparse
     )
     shard = f" and {reducer.store.nbytes():,} of gradient" if reducer else ""
     lines.append(f"this rank holds {held:,} bytes of optimizer state{shard}")

@@ -5,16 +5,20 @@ import os
 import re
 from dataclasses import dataclass
 from datetime import timedelta
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 DEFAULT_BUCKET_CAP_MB = 25.0
+_LARGEST_DEFAULT_MB = 256
 
 _CHOICES = {
     "grad_sync": ("auto", "reduce_scatter", "all_reduce", "external"),
     "partition": ("auto", "elements", "tensors"),
+    "offload_state": (False, True),
     "master_dtype": (None, torch.float32, torch.float64),
     "reduce_dtype": (None, torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
@@ -36,25 +40,38 @@ def enabled(trick: str) -> bool:
 
 @dataclass(frozen=True)
 class Options:
-    process_group: "dist.ProcessGroup | None" = None
+    process_group: Any = None  # a ProcessGroup, or None; a DeviceMesh is replaced with its group
     grad_sync: str = "auto"
     partition: str = "auto"
-    bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB
+    bucket_cap_mb: float | None = None
     master_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     timeout: timedelta | None = None
+    offload_state: bool = False
+    shard_size: int | str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise ValueError(f"{name} must be one of {listed}, not {getattr(self, name)!r}")
-        cap = self.bucket_cap_mb
+        cap = DEFAULT_BUCKET_CAP_MB if self.bucket_cap_mb is None else self.bucket_cap_mb
         if isinstance(cap, bool) or not isinstance(cap, Real) or not 0 < float(cap) < math.inf:
             raise ValueError(f"bucket_cap_mb must be a positive number of MiB, not {cap!r}")
         timeout = self.timeout
         if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
             raise ValueError(f"timeout must be a positive datetime.timedelta, not {timeout!r}")
+        size = self.shard_size
+        whole = isinstance(size, Integral) and not isinstance(size, bool) and int(size) > 0
+        if not (whole or size in (None, "node")):
+            raise ValueError(f'shard_size must be a number of ranks or "node", not {size!r}')
+        if isinstance(mesh := self.process_group, DeviceMesh):
+            if mesh.ndim != 1:
+                raise ValueError(
+                    f"process_group is a DeviceMesh of {mesh.ndim} dimensions; pass the "
+                    'data-parallel one alone, as mesh["dp"]'
+                )
+            object.__setattr__(self, "process_group", mesh.get_group())
         if self.process_group is not None and not isinstance(self.process_group, dist.ProcessGroup):
             raise ValueError(
                 f"process_group must be a ProcessGroup that this rank belongs to, not "
@@ -66,9 +83,10 @@ class Options:
                 "through the optimizer; leave one of the two out"
             )
 
-    @property
-    def bucket_bytes(self) -> int:
-        return int(self.bucket_cap_mb * 2**20)
+    def bucket_bytes(self, shards: int) -> int:
+        """By default a rank's shard of a bucket is 1 MiB or more, as small messages are slow."""
+        default = min(max(DEFAULT_BUCKET_CAP_MB, shards), _LARGEST_DEFAULT_MB)
+        return int((self.bucket_cap_mb or default) * 2**20)
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which a parameter of ``dtype`` is updated, and its state kept."""

@@ -1,5 +1,6 @@
 """The user's parameters as one numbered list, and how they are laid out over the ranks."""
 
+import functools
 import itertools
 import math
 import operator
@@ -138,8 +139,9 @@ class Layout:
     def make(
         cls, params: Parameters, options: Options, partition: str, topology: Topology
     ) -> "Layout":
-        plan = make_plan(params.specs(), len(topology.sharing), partition, options.bucket_bytes)
-        return cls(params, plan, topology.owner, options.bucket_bytes)
+        shards = len(topology.sharing)
+        plan = make_plan(params.specs(), shards, partition, options.bucket_bytes(shards))
+        return cls(params, plan, topology.owner, options.bucket_bytes(shards))
 
     @classmethod
     def whole(cls, params: Parameters, bucket_bytes: int = 0) -> "Layout":
@@ -170,6 +172,13 @@ class Layout:
             owned[bucket.owner] += nbytes
         if wave:
             yield wave
+
+    @functools.cached_property
+    def split_shapes(self) -> dict[int, torch.Size]:
+        """The flat shape of this rank's part of each parameter that it shares, by id()."""
+        shapes = {number: self.part_shape(number) for number in self.parts}
+        params = self.params
+        return {id(params.tensors[n]): s for n, s in shapes.items() if s != params.shapes[n]}
 
     def part_shape(self, number: int) -> torch.Size:
         return part_shape(self.parts[number], self.params.shapes[number])

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ..layout.options import DEFAULT_BUCKET_CAP_MB, Options
+from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters
 from ..layout.plan import make_plan
 from ..layout.traits import traits_of
@@ -68,7 +68,7 @@ def estimate_memory(
     base_cls: type[Optimizer] = torch.optim.AdamW,
     grad_sync: str = "auto",
     partition: str = "auto",
-    bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB,
+    bucket_cap_mb: float | None = None,
     master_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
     **kw: Any,
@@ -133,7 +133,7 @@ def _from_parameters(
     partition = inner_class.choose_partition(options.partition, groups)
     largest_bytes = max((p.nbytes for p in params.tensors if p.requires_grad), default=0)
     model = _Model(params, inner_class, options, partition, largest_bytes)
-    plan = make_plan(params.specs(), size, partition, options.bucket_bytes)
+    plan = make_plan(params.specs(), size, partition, options.bucket_bytes(size))
 
     ranks = range(size if partition == "tensors" else min(size, _PRICED_RANKS))
     owned: dict[int, Counter[int]] = {rank: Counter() for rank in ranks}
@@ -232,7 +232,7 @@ class _Model:
         return waiting + sent + received
 
     def _bucket_bytes(self, size: int) -> int:
-        return self._traits.bucket_bytes(self._options.bucket_bytes, size)
+        return self._traits.bucket_bytes(self._options.bucket_bytes(size), size)
 
     def _bytes(self, parts: dict[int, int], dtype_of: Callable[[torch.dtype], torch.dtype]) -> int:
         return sum(n * dtype_of(self._params.dtypes[param]).itemsize for param, n in parts.items())

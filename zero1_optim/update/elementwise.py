@@ -39,6 +39,11 @@ class Elementwise(Updater):
             if run is not None:
                 run.forget()
 
+    def separate_state(self) -> None:
+        for run, _ in itertools.chain(*self._stretches.values()):
+            if run is not None:
+                run.separate()
+
     def _select(self, members: list[list[Tensor]]) -> None:
         for group, tensors in zip(self._groups, members):
             group["params"] = tensors
@@ -54,7 +59,7 @@ class Elementwise(Updater):
             tensors.append(tensor := flat[cut])
             tensor.grad, self.inner.state[tensor] = grad[cut], state
         self._select(members)
-        self._step(self.inner)
+        self._step(self.inner, **self.keywords)
         run.collect([self.inner.state[tensor] for tensor in tensors], self._state)
         tensors.clear()
         self._forget_lent()

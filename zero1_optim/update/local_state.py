@@ -1,7 +1,8 @@
 """What one rank holds of an optimizer: a layout, its part of the state, and who updates it."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, Parameters
 from ..layout.plan import whole_plan
 from .elementwise import Elementwise
+from .exposure import Exposure
 from .inner import InnerClass, copy_scalar_attributes
+from .partial import unmarked
 from .plain_format import Loaded, PlainFormat
 from .reshard import reshard, with_strides_of
 from .updater import Plain, State, Updater, extras
@@ -28,15 +31,82 @@ class LocalState:
         self.state: State = defaultdict(dict)
         self.layout = Layout.whole(Parameters(groups))
         self.updater: Updater | Plain | None = None
-        self.service = VersionedService("state", "its optimizer state", self._read_own)
+        self.service = VersionedService("state", "its optimizer state", self.entries)
+        self.opened: dict[int, Tensor] | None = None  # inside full_state(), by id()
+        self._exposure = Exposure(self.state)
         self._channel: Channel | None = None
 
     def serve(self, channel: Channel) -> None:
-        self._channel = channel
+        self._channel = self._exposure.channel = channel
+        channel.serve("edits", self._exposure.serve)
         channel.serve(self.service.name, self.service.serve)
 
     def release(self) -> None:
         self.state, self.updater = defaultdict(dict), None
+        self._exposure = Exposure(self.state)
+
+    def expose(self) -> State:
+        """The state, for the user to read, edit and keep."""
+        if not self._exposure.begun and isinstance(self.updater, Updater):
+            self._exposure.begun = True
+            self.updater.separate_state()
+            self._exposure.mark(self.layout)
+        self._exposure.note_access()
+        return self.state
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """For a change that all ranks make. Peers can read the state only before and after it."""
+        with self.service.changing():
+            self._exposure.unmark()
+            yield
+            self._exposure.mark(self.layout)
+
+    def check_divided(self, doing: str) -> None:
+        if self.opened is not None:
+            raise RuntimeError(f"{doing} cannot run inside full_state(); call it afterwards")
+
+    def open(self, numbers: list[int]) -> None:
+        """Puts whole entries in the place of this rank's parts. All ranks call this together."""
+        params = self.layout.params
+        whole = self._cast(params, self._whole(numbers), range(len(params))).state
+        if self._channel is not None:
+            self._channel.gate.union(b"\0", _AWAITED)  # until no rank needs the parts
+        self.opened = {id(params.tensors[n]): params.tensors[n] for n in numbers}
+        with self.changing():
+            for param in self.opened.values():
+                self.state.pop(param, None)
+                if param in whole:
+                    self.state[param] = with_strides_of(param, whole[param])
+
+    def close(self, lay_out: Callable[[], None]) -> None:
+        """Undoes `open`. In between, the user may have resized or replaced parameters too."""
+        known, opened, self.opened = self.layout.params.numbers, self.opened or {}, None
+        keys = [k for k in self.state if isinstance(k, Tensor)]
+        whole = {id(k): self.state.pop(k) for k in keys if id(k) in opened or id(k) not in known}
+        lay_out()
+        params, own = self.layout.params, self.layout.parts
+        entries = {params.numbers[key]: e for key, e in whole.items() if key in params.numbers}
+        targets = {number: own[number] for number in entries if number in own}
+        plan = whole_plan(self.layout.plan.numels)
+        parts = reshard(plan, lambda rank, numbers: entries, targets, params.shapes)
+        cast = self._cast(params, parts, range(len(params))).state
+        with self.changing():
+            for param in (params.tensors[number] for number, entry in entries.items() if entry):
+                self.state[param] = cast.get(param, {})
+            self._state_changed()
+
+    def _cast(
+        self, params: Parameters, parts: Iterable[tuple[int, State]], keep_dtypes: Container[int]
+    ) -> Loaded:
+        form, header = self.format(), self.header()
+        return form.unpack(header, params, form.match(header, params), parts, keep_dtypes)
+
+    def _whole(self, numbers: Iterable[int]) -> Iterator[tuple[int, State]]:
+        plan = self.layout.plan
+        whole = whole_plan(plan.numels)
+        targets = {number: whole.pieces(number) for number in numbers}
+        return reshard(plan, self._read, targets, self.layout.params.shapes)
 
     def move_to(self, layout: Layout) -> None:
         """Moves the state to its owners under a new layout. All ranks call this together."""
@@ -46,7 +116,7 @@ class LocalState:
             self.layout = layout
             return
         loaded = None if self.updater is None else self._migrate(layout)
-        with self.service.changing():
+        with self.changing():
             self.layout = layout
             if loaded is not None:
                 self._replace_state(loaded.state, plain)
@@ -55,6 +125,8 @@ class LocalState:
             else:
                 kind = Elementwise if self.inner_class.elementwise else WholeShard
                 self.updater = kind(layout, self.inner_class, self.options, self.state)
+                if self._exposure.begun:
+                    self.updater.separate_state()
             if loaded is not None:
                 copy_scalar_attributes(loaded.carrier, self.updater.inner)
             self._state_changed()
@@ -68,12 +140,15 @@ class LocalState:
         return self.format().pack(extras(self.state))
 
     def state_dict(self) -> dict[str, Any]:
-        plan, params = self.layout.plan, self.layout.params
-        if plan.world_size == 1:
-            return self.format().pack(self.state)
-        parts = reshard(plan, self._read, whole_plan(plan.numels).parts(0), params.shapes)
-        keys = self._keys()
-        state = {keys[n]: with_strides_of(keys[n], part) for n, part in parts}
+        if self.layout.plan.world_size == 1:
+            return self.format().pack(self.expose())
+        keys, opened = self._keys(), self.opened or {}
+        state = {
+            param: dict(self.state[param]) for param in opened.values() if self.state.get(param)
+        }
+        with self._exposure.same_edits() if not opened else contextlib.nullcontext():
+            for n, part in self._whole(n for n, key in enumerate(keys) if id(key) not in opened):
+                state[keys[n]] = with_strides_of(keys[n], part)
         return self.format().pack(state | extras(self.state))
 
     def stage(self, state_dict: Mapping[str, Any]) -> Loaded:
@@ -91,7 +166,7 @@ class LocalState:
     def install(self, loaded: Loaded) -> None:
         """Replaces the state and the hyperparameters. All ranks call this together."""
         assert self.updater is not None
-        with self.service.changing():
+        with self.changing():
             self._replace_state(loaded.state, isinstance(self.updater, Plain))
             for group, values in zip(self.groups, loaded.groups):
                 kept = {key: group[key] for key in ("params", "param_names") if key in group}
@@ -115,9 +190,7 @@ class LocalState:
         same_dtype = {now for was, now in kept.items() if old.dtypes[was] == new.dtypes[now]}
         targets = {was: layout.parts[now] for was, now in kept.items() if now in layout.parts}
         parts = reshard(self.layout.plan, self._read, targets, old.shapes)
-        form, header = self.format(), self.header()
-        renumbered = ((kept[was], part) for was, part in parts)
-        loaded = form.unpack(header, new, form.match(header, new), renumbered, same_dtype)
+        loaded = self._cast(new, ((kept[was], part) for was, part in parts), same_dtype)
         if self._channel is not None:
             self._channel.gate.union(b"\0", _AWAITED)  # until no rank needs the old parts
         return loaded
@@ -147,9 +220,9 @@ class LocalState:
         pairs = zip(old.tensors, now.values())
         return [was if id(was) in now or id(new) in old.numbers else new for was, new in pairs]
 
-    def _read_own(self, params: Iterable[int]) -> dict[int, State]:
+    def entries(self, params: Iterable[int]) -> dict[int, State]:
         tensors = self._keys()
-        return {param: dict(self.state.get(tensors[param], {})) for param in params}
+        return {param: unmarked(self.state.get(tensors[param], {})) for param in params}
 
     def _read(self, rank: int, params: list[int]) -> Mapping[int, State]:
         if self._channel is None or rank == self.layout.rank:

@@ -2,7 +2,8 @@
 
 torch's CPU optimizers loop in Python, which costs a small tensor more than its arithmetic does.
 An elementwise update gives the same for neighbours joined together, if they share their group and
-their scalars. Their entries in the outer ``state`` are then views of the run's tensors.
+their scalars. Their entries in the outer ``state`` are then views of the run's tensors, until the
+user reaches into it. From then on they are copied in and out.
 """
 
 import operator
@@ -30,17 +31,26 @@ class Run:
         self._elements: dict[Any, Tensor] = {}
         self._scalars: dict[Any, Tensor] = {}  # one value for each parameter
         self._views: list[State] = [{} for _ in params]
-        self._addresses: list[int] = []  # these change if the user assigns to a view's .data
+        self._separate = False
 
     def adopt(self, state: State) -> bool:
         """Joins the parameters' state. Returns False if it is too unlike to be updated as one."""
         entries = [state.get(param, {}) for param in self._params]
-        if not all(map(_same_objects, entries, self._views)) or self._addresses != self._locate():
-            self.forget()
-            if not self._join(entries):
-                return False
+        if not self._separate and all(map(_same_objects, entries, self._views)):
+            return all(bool((values == values[0]).all()) for values in self._scalars.values())
+        self.forget()
+        joined = self._join(entries)
+        if joined and not self._separate:
             self._publish(state)
-        return all(bool((values == values[0]).all()) for values in self._scalars.values())
+        return joined
+
+    def separate(self) -> None:
+        with torch.inference_mode(False):
+            for views in self._views:
+                for view in views.values():
+                    view.data = view.clone()
+        self._separate = True
+        self.forget()
 
     def forget(self) -> None:
         self._elements, self._scalars, self._views = {}, {}, [{} for _ in self._params]
@@ -67,7 +77,7 @@ class Run:
                 self._scalars.setdefault(key, value.new_empty(len(self._params))).fill_(value)
             elif key in new:
                 self._elements[key] = torch.cat([result[key] for result in results])
-        if new:
+        if new or self._separate:
             self._publish(state)
 
     def _join(self, entries: list[State]) -> bool:
@@ -98,15 +108,21 @@ class Run:
             blocks = flat.split([shape.numel() for shape in self._shapes])
             for views, block, shape in zip(self._views, blocks, self._shapes):
                 views[key] = block.view(shape)
+        targets, sources = [], []
         for param, views in zip(self._params, self._views):
             entry = state[param]
-            for key in views.keys() & entry.keys():  # someone may hold the tensor
-                entry[key].data, views[key] = views[key], entry[key]
-            entry.update(views)
-        self._addresses = self._locate()
-
-    def _locate(self) -> list[int]:
-        return [view.data_ptr() for views in self._views for view in views.values()]
+            for key, view in views.items():
+                if not self._separate:
+                    entry[key] = view
+                elif key in entry:  # someone may hold the tensor
+                    targets.append(entry[key])
+                    sources.append(view)
+                else:
+                    entry[key] = view.clone()
+        if targets:
+            _torch.foreach_copy_(targets, sources)
+        if self._separate:
+            self.forget()
 
 
 def _same_objects(entry: State, views: State) -> bool:

@@ -45,6 +45,7 @@ class Updater:
             slot.tensor.data = slot.placeholder
         self._groups = list(self.inner.param_groups)
         self._step = _torch.bare_step(self.inner)
+        self.keywords: dict[str, Any] = {}  # of the running step
         self._turn = 0
         self._before: dict[int, State] = {}
         fresh = [slot for slot in self._slots if not state.get(slot.outer)]
@@ -67,6 +68,9 @@ class Updater:
 
     def state_replaced(self) -> None:
         """Forgets whatever was kept of the old state."""
+
+    def separate_state(self) -> None:
+        """From now on, each state tensor has a storage of its own, which the user may resize."""
 
     def note_stepped(self, stepping: list[bool]) -> None:
         """Gives every stepped parameter an entry, so ``state`` is empty on all ranks or none."""
@@ -92,7 +96,7 @@ class Updater:
         for slot, home, grad in zip(slots, homes, grads):
             slot.tensor.data = home
             slot.tensor.grad = grad
-        self._step(self.inner)
+        self._step(self.inner, **self.keywords)
         # Some classes assign to p.data, where torch's write in place.
         pairs = zip(homes, [slot.tensor for slot in slots])
         copy_all([(home, new) for home, new in pairs if new.data_ptr() != home.data_ptr()])
@@ -203,6 +207,7 @@ class Plain:
                 state[key] = value
         self.inner.state, self.inner.param_groups = state, groups  # type: ignore[assignment]
         self._step = _torch.bare_step(self.inner)
+        self.keywords: dict[str, Any] = {}  # of the running step
 
     def step(self) -> None:
-        self._step(self.inner)
+        self._step(self.inner, **self.keywords)

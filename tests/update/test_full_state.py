@@ -1,0 +1,184 @@
+"""``optimizer.state``: whole inside full_state(), and honest about being partial outside it."""
+
+import copy
+import io
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.harness import cpu_only, ranks
+from tests.reference import ADAMW, SGD, assert_same, batch, compare, mlp, rank, train, whole
+
+
+def moments(job):
+    return [v for entry in job.opt.state.values() for v in entry.values() if v.dim()]
+
+
+@ranks(1, 3, simulated=True)
+def test_rows_are_reset_and_norms_logged():
+    warnings.simplefilter("error", UserWarning)
+
+    def loop(job):
+        train(job, 2)
+        with whole(job):
+            seen = [copy.deepcopy(job.opt.state[p]) for p in job.module.parameters()]
+            seen += [job.opt.state[p]["exp_avg"].norm() for p in job.module.parameters()]
+            job.opt.state[job.module[0].weight]["exp_avg"][:20] = 0
+            del job.opt.state[job.module[2].bias]
+            entry = job.opt.state[job.module[2].weight]
+            entry["exp_avg"] = entry["exp_avg"].flip(0)
+            seen.append(copy.deepcopy(job.opt.state_dict()["state"]))
+        train(job, 2)
+        return seen
+
+    for options in ({}, {"partition": "tensors"}, {"bucket_cap_mb": 1}):
+        compare(loop, optimizer=ADAMW(), **options)
+
+
+@ranks(2)
+def test_only_the_given_parameters_are_gathered():
+    job = compare(optimizer=ADAMW())
+    first, second = job.module[0].weight, job.module[2].weight
+    expected = job.opt.state_dict()
+    with job.opt.full_state(first):
+        assert job.opt.state[first]["exp_avg"].shape == first.shape
+        assert job.opt.state[second]["exp_avg"].numel() < second.numel()
+        if rank() == 0:
+            assert_same(job.opt.state_dict(), expected, 0)
+        for joint in (job.opt.step, lambda: job.opt.load_state_dict(expected)):
+            with pytest.raises(RuntimeError, match="cannot run inside full_state"):
+                joint()
+    assert job.opt.state[first]["exp_avg"].numel() < first.numel()
+    with pytest.raises(ValueError, match="item 0 given to full_state"):
+        job.opt.full_state([torch.ones(1)]).__enter__()
+    with pytest.raises(ValueError, match="different parameters"):
+        job.opt.full_state([first, second][rank()]).__enter__()
+    assert_same(job.opt.state_dict(), expected, 0)
+
+
+@ranks(2)
+def test_an_exception_on_one_rank_leaves_the_state_usable():
+    def loop(job):
+        train(job, 2)
+        try:
+            with whole(job):
+                job.opt.state[job.module[0].weight]["exp_avg"][3] = 1
+                if rank() == 1:
+                    raise KeyError
+        except KeyError:
+            pass
+        train(job, 2)
+
+    compare(loop, optimizer=ADAMW())
+
+
+@ranks(2)
+def test_a_parameter_grows_with_its_state():
+    def loop(job):
+        weight = job.module.weight
+        for step in range(4):
+            if step == 2:
+                with whole(job):
+                    weight.data = torch.cat([weight.data, weight.data[:5]])
+                    buffer = job.opt.state[weight]["momentum_buffer"]
+                    job.opt.state[weight]["momentum_buffer"] = torch.cat([buffer, buffer[:5]])
+            job.backward(job.module(batch(step)).square().mean())
+            job.opt.step()
+            job.opt.zero_grad()
+
+    compare(loop, lambda: nn.Linear(7, 40, bias=False))
+
+
+@ranks(2)
+def test_indexing_and_reducing_a_part_warn_once():
+    from zero1_optim._registry import registry
+
+    job = compare(optimizer=ADAMW())
+    held = job.opt.state[job.module[2].weight]["exp_avg"]
+    train(job, 1)
+    uses = [
+        lambda v: v[:20].zero_(),
+        lambda v: v.__setitem__(3, 0),
+        lambda v: v.norm(),
+        lambda v: v.data.float().abs().mean(),
+        lambda v: torch.max(v.detach().cpu(), 0),
+        lambda v: v.index_fill_(0, torch.tensor([0]), 0),
+        lambda v: torch._foreach_norm([v]),
+    ]
+    for use in uses:
+        registry.warned_of_partial_state = False
+        with pytest.warns(UserWarning, match="full_state") as caught:
+            use(held), use(held)
+        assert len(caught) == 1
+
+
+@ranks(2)
+def test_elementwise_edits_and_moves_are_silent():
+    warnings.simplefilter("error", UserWarning)
+
+    def between(job, step):
+        for entry in job.opt.state.values():
+            for key, value in entry.items():
+                if value.dim():
+                    value.mul_(0.5)
+                    value[value > 0.01] = 0.01
+                    value[:] = value.clamp(min=-0.01)
+                    value.data = value.data.cpu().to(value.device)
+                    entry[key] = value.cpu().clone().to(value.device) if step % 2 else value
+
+    job = compare(lambda job: train(job, between=between), optimizer=ADAMW())
+    file = io.BytesIO()
+    torch.save([moments(job), copy.deepcopy(moments(job))], file)
+    file.seek(0)
+    saved = [v for entry in job.opt.state_dict()["state"].values() for v in entry.values()]
+    assert {type(v) for v in sum(torch.load(file, weights_only=True), saved)} == {torch.Tensor}
+
+
+@cpu_only
+@ranks(2)
+def test_storage_is_freed_and_refilled():
+    def loop(job):
+        train(job, 2)
+        held = moments(job)
+        for _ in range(2):
+            parked = [tensor.clone() for tensor in held]
+            for tensor in held:
+                tensor.untyped_storage().resize_(0)
+            for tensor, values in zip(held, parked):
+                tensor.untyped_storage().resize_(values.nbytes)
+                tensor.copy_(values)
+            train(job, 2)
+
+    compare(loop, optimizer=ADAMW(), bucket_cap_mb=1)
+
+
+@pytest.mark.parametrize("partition", ["elements", "tensors"])
+@ranks(2)
+def test_one_ranks_state_dict_has_exactly_its_own_edits(partition):
+    job = compare(make_model=mlp, optimizer=SGD(), partition=partition)
+
+    def buffers():
+        return [entry["momentum_buffer"] for entry in job.opt.state_dict()["state"].values()]
+
+    time.sleep(0.2 * rank())  # the peer is behind
+    for tensor in moments(job):
+        tensor.zero_()
+    assert rank() or not any(buffer.any() for buffer in buffers())
+    train(job, 1)
+
+    if rank() == 0:  # the peer is ahead
+        time.sleep(0.2)
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits.*full_state"):
+            buffers()
+    for tensor in moments(job):
+        tensor.zero_()
+    train(job, 1)
+
+    for tensor in moments(job)[: rank()]:  # of which the first rank holds nothing
+        tensor.fill_(7)
+    dist.barrier()
+    assert any((buffer == 7).any() for buffer in buffers())

@@ -1,0 +1,118 @@
+"""What changes once the user has reached into ``optimizer.state``.
+
+Until then nobody can hold or edit a state tensor, and a step pays nothing for the possibility.
+From then on partial tensors are marked between steps, and edits are counted, so that one rank's
+``state_dict()`` can tell whether its peers have made the same edits as it has.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import _torch
+from ..comm.channel import Channel
+from ..layout.parameters import Layout
+from .partial import Partial
+from .runs import State
+
+_SETTLE_SECONDS = 2.0  # for a peer to get past its own edits
+_CATCH_UP_SECONDS = 60.0  # for one that is known to be behind
+
+
+class _Edits(NamedTuple):
+    """One rank's, since the last joint change of the state."""
+
+    most: int  # of any one value
+    total: int
+    collectives: int  # of the user's that it had started when it last asked for the state
+    blocked: bool  # whether it now waits for other ranks, and so is making none
+
+
+class Exposure:
+    def __init__(self, state: State) -> None:
+        self.begun = False
+        self.channel: Channel | None = None
+        self._state = state
+        self._before: dict[tuple[int, Any], tuple[int, int]] = {}
+        self._collectives = -1  # negative if nobody has asked since the last joint change
+
+    def note_access(self) -> None:
+        self._collectives = self.channel.monitor.collectives() if self.channel else 0
+
+    def unmark(self) -> None:
+        """Before the optimizer itself works on the state."""
+        for entry in self._entries().values() if self.begun else ():
+            for value in entry.values():
+                if type(value) is Partial:
+                    value.__class__ = Tensor  # type: ignore[assignment]
+
+    def mark(self, layout: Layout) -> None:
+        """After a joint change of the state."""
+        if self.begun and layout.plan.world_size > 1:
+            self._before, self._collectives = self._snapshot(), -1
+            entries = self._entries()
+            for key, shape in layout.split_shapes.items():
+                for value in entries.get(key, {}).values():
+                    if type(value) is Tensor and value.shape == shape:
+                        value.__class__ = Partial
+
+    @contextlib.contextmanager
+    def serve(self, sender: int) -> Iterator[list[Any]]:
+        yield list(self._edits())
+
+    @contextlib.contextmanager
+    def same_edits(self) -> Iterator[None]:
+        """Raises unless the peers' state, as it is read inside, has had this rank's edits."""
+        assert self.channel is not None
+        topology, mine = self.channel.topology, self._edits()
+        before = {r: self._settled(r, mine) for r in topology.sharing if r != topology.rank}
+        yield
+        for rank, theirs in before.items():
+            # Edits that came before a collective which this rank has reached are not ahead of it.
+            earlier = 0 <= theirs.collectives < self.channel.monitor.collectives()
+            ahead = theirs.most > mine.most and not earlier
+            behind = theirs.most < mine.most and not theirs.blocked
+            if ahead or behind or self._ask(rank).total != theirs.total:
+                raise RuntimeError(
+                    f"{self.channel.monitor.name([rank])} has made other edits to optimizer.state "
+                    "than this rank so far, so state_dict() would mix state from before and after "
+                    "them. Edit state inside `with optimizer.full_state():`, or call "
+                    "dist.barrier() between the edits and state_dict(), whichever comes first"
+                )
+
+    def _settled(self, rank: int, mine: _Edits) -> _Edits:
+        start = time.monotonic()
+        while True:
+            theirs = self._ask(rank)
+            limit = _CATCH_UP_SECONDS if theirs.most < mine.most else _SETTLE_SECONDS
+            untouched = mine.collectives < 0 and not mine.most
+            if untouched or theirs.blocked or time.monotonic() > start + limit:
+                return theirs
+            time.sleep(0.01)
+
+    def _ask(self, rank: int) -> _Edits:
+        assert self.channel is not None
+        return _Edits(*self.channel.ask(rank, "edits", "its optimizer state"))
+
+    def _edits(self) -> _Edits:
+        blocked = self.channel is not None and self.channel.monitor.is_blocked()
+        before, now = self._before, self._snapshot() if self.begun else {}
+        counts = [1] * len(before.keys() - now.keys())
+        for key, (identity, version) in now.items():
+            was, since = before.get(key, (0, 0))
+            counts.append(version - since if identity == was else 1)
+        return _Edits(max(counts, default=0), sum(counts), self._collectives, blocked)
+
+    def _entries(self) -> dict[int, State]:
+        return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}
+
+    def _snapshot(self) -> dict[tuple[int, Any], tuple[int, int]]:
+        with _torch.without_torch_function():
+            return {
+                (key, name): (id(value), _torch.version(value) if isinstance(value, Tensor) else 0)
+                for key, entry in self._entries().items()
+                for name, value in list(entry.items())
+            }

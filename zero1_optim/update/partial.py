@@ -1,0 +1,68 @@
+"""A state tensor that holds only this rank's part of a parameter, and warns where that matters.
+
+Elementwise work and moves between devices are right as they are. An index or a reduction means
+something else than it does for the plain optimizer. Between steps such a tensor has its class
+swapped for `Partial`, but only once the user has asked for ``optimizer.state``.
+"""
+
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from .. import _torch
+from .._registry import registry
+
+_BY_POSITION = {  # without leading and trailing underscores
+    *"getitem setitem iter index_put index_fill index_copy index_add index_select".split(),
+    *"scatter scatter_add gather put take roll flip sort argsort cumsum topk tolist numpy".split(),
+    *"array equal allclose foreach_norm foreach_max".split(),
+}
+
+
+class Partial(Tensor):
+    @classmethod
+    @_torch.never_compile
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").strip("_")
+        with _torch.without_torch_function():
+            if name in ("reduce_ex", "deepcopy", "repr"):  # what is saved is a plain tensor
+                return func(args[0].as_subclass(Tensor), *args[1:], **(kwargs or {}))
+            # Unlike .data, this shares the version counter, so that a write is seen.
+            result = args[0].detach() if func == _DATA else func(*args, **(kwargs or {}))
+            part = next((arg for arg in args if type(arg) is Partial), None)
+            first = result[0] if isinstance(result, tuple) and result else result
+            made = part is not None and type(first) is Tensor and not name.startswith("new")
+            shrunk = made and part is not None and first.numel() < part.numel()
+            everything = name in ("getitem", "setitem") and _is_everything(args[1], part)
+            if (shrunk or name in _BY_POSITION) and not everything:
+                _warn(name)
+            elif made and first is result and not any(result is arg for arg in args):
+                result.__class__ = Partial
+        return result
+
+
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+def _is_everything(index: Any, part: Tensor | None) -> bool:
+    """A mask that was made from the part itself, as in ``v[v.isnan()] = 0``, is elementwise."""
+    whole = index is Ellipsis or (isinstance(index, slice) and index == slice(None))
+    return whole or type(index) is Partial
+
+
+def _warn(name: str) -> None:
+    if not registry.warned_of_partial_state:
+        registry.warned_of_partial_state = True
+        warnings.warn(
+            f"{name} was applied to a tensor from optimizer.state that holds only this rank's part "
+            "of the parameter, flattened, so the result is not the plain optimizer's. Index and "
+            "reduce state inside `with optimizer.full_state():`, on all ranks",
+            stacklevel=4,
+        )
+
+
+def unmarked(entry: Any) -> Any:
+    """A copy of an entry, over the same memory, with plain tensors."""
+    with _torch.without_torch_function():
+        return {k: v.as_subclass(Tensor) if type(v) is Partial else v for k, v in entry.items()}
