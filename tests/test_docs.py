@@ -17,15 +17,21 @@ PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
 
 
 def examples(page):
-    text = page.read_text()
+    return code_blocks(page.read_text())
+
+
+def code_blocks(text):
     blocks = re.findall(r"code-block:: python\n\n((?:    .*\n|\n)+)", text)
     assert len(blocks) == text.count("code-block:: python")
     return list(map(textwrap.dedent, blocks))
 
 
-# The frameworks make their own process group, so their page runs with their tests.
+# These pages need other process groups and models, so they run with their own tests.
+ELSEWHERE = ("frameworks", "parallelism")
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p.stem != "frameworks"], ids=lambda p: p.stem
+    "page", [p for p in PAGES if examples(p) and p.stem not in ELSEWHERE], ids=lambda p: p.stem
 )
 def test_examples_run(page, tmp_path):
     def body():
