@@ -25,7 +25,8 @@ _RESUME_RANKS = 4
 _LEGEND = """\
 Each figure is the worst rank's. MB: the growth of peak memory during the call, which for a load
 includes the state that stays. cpu s: processor time, which unlike s does not depend on how many
-ranks share a core or the disk. Files are read from the page cache if they fit in it."""
+ranks share a core or the disk. Files are read from the page cache if they fit in it.
+background: until save_checkpoint(..., background=True) returns, and training can go on."""
 
 
 def _build(shape: Shape) -> tuple[Transformer, ShardedAdamW]:
@@ -58,6 +59,13 @@ def _save(shape: Shape, path: Path) -> Figures:
     figures = _measure("save", lambda: save_checkpoint(path, model, optimizer))
     state = sum(value.nbytes for part in optimizer.state.values() for value in part.values())
     written = sum(file.stat().st_size for file in path.glob(f"data-*/*-{dist.get_rank()}/*"))
+    futures = []
+    figures |= _measure(
+        "background",
+        lambda: futures.append(save_checkpoint(path, model, optimizer, background=True)),
+    )
+    del figures["background cpu s"]
+    futures[0].result()
     return {"state MB": state / 1e6, "written MB": written / 1e6} | figures
 
 

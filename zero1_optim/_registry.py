@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
 
     from .comm.team import Team
+    from .engine.background_save import BackgroundSave
     from .engine.engine import Engine
     from .gradients.averager import Averager
     from .gradients.backward import Backward
@@ -39,6 +40,7 @@ class Registry:
 
         self.joining: dict[Team, Any] = {}  # each with its follower, once this rank has run out
         self.arriving: dict[int, Callable[[], None]] = {}  # waits for a parameter, by its id()
+        self.save: BackgroundSave | None = None  # the latest, until something has waited for it
         self.warned_of_partial_state = False
         self.subclasses: dict[type, Any] = {}  # what `sharded` has made
 

@@ -45,7 +45,7 @@ def limit_file_size(size_bytes, disposition):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, resource.RLIM_INFINITY))
 
 
-def save_twice(path, size, victim, arm, existing=True):
+def save_twice(path, size, victim, arm, existing=True, background=False):
     """Saves step 1 if ``existing``, and then step 2 with the victim armed. Returns the outcomes."""
 
     def job():
@@ -58,7 +58,11 @@ def save_twice(path, size, victim, arm, existing=True):
         if rank() == victim:
             torch.save(states, path.with_suffix(".pt"))
         armed = arm(path) if rank() == victim else None
-        save_checkpoint(path, model, optimizer, 2)
+        future = save_checkpoint(path, model, optimizer, 2, background=background)
+        if background:
+            train(model, optimizer, [2])
+            future.result()
+            train(model, optimizer, [3])  # so that a death after the verdict is noticed too
         return armed
 
     outcomes = launch(size, job)
@@ -80,7 +84,7 @@ def surviving_step(path):
     return step
 
 
-def kill_at_many_points(tmp_path, size, victim, stride, existing=True):
+def kill_at_many_points(tmp_path, size, victim, stride, existing=True, background=False):
     def count(path):
         seen = []
         before_each_file_operation(path, lambda: seen.append(1))
@@ -89,13 +93,14 @@ def kill_at_many_points(tmp_path, size, victim, stride, existing=True):
     def kill(number):
         path = tmp_path / f"killed-{number}"
         arm = lambda path: die_before_operation(path, number)  # noqa: E731
-        outcomes = save_twice(path, size, victim, arm, existing)
+        outcomes = save_twice(path, size, victim, arm, existing, background)
         assert outcomes[victim].exit_code == -signal.SIGKILL, report(outcomes)
         for other in outcomes[:victim] + outcomes[victim + 1 :]:
             assert f"rank {victim} has crashed" in other.output, report(outcomes)
         return path
 
-    operations = len(save_twice(tmp_path / "whole", size, victim, count, existing)[victim].value)
+    whole = save_twice(tmp_path / "whole", size, victim, count, existing, background)
+    operations = len(whole[victim].value)
     with ThreadPoolExecutor(4) as pool:  # a job mostly waits to notice the death
         paths = list(pool.map(kill, range(operations - 1, -1, -stride)))
     return [surviving_step(path) for path in reversed(paths)]
@@ -111,10 +116,11 @@ def test_another_rank_is_killed(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 @pytest.mark.parametrize("existing", [True, False])
 @pytest.mark.parametrize("size, victim", [(1, 0), (2, 0), (3, 2)])
-def test_a_rank_is_killed_before_every_file_operation(tmp_path, size, victim, existing):
-    steps = kill_at_many_points(tmp_path, size, victim, 1, existing)
+def test_a_rank_is_killed_before_every_file_operation(tmp_path, size, victim, existing, background):
+    steps = kill_at_many_points(tmp_path, size, victim, 1, existing, background)
     before = 1 if existing else None
     committed = steps.count(2)
     assert steps == [before] * (len(steps) - committed) + [2] * committed

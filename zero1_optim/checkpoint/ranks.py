@@ -1,12 +1,16 @@
 """The few things that ranks tell each other during a save or a load, in one process too."""
 
+import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 
 from ..comm.gate import Point
 from ..comm.monitor import name_ranks
+from ..comm.star import Star
+from ..engine.background_save import finish_save
 from ..optimizer import ShardedOptimizer
 
 T = TypeVar("T")
@@ -26,6 +30,7 @@ class Ranks:
         self.engine.meet(point)
         self._channel = self.engine.channel
         self.rank, self.size = self.engine.layout.rank, self.engine.layout.plan.world_size
+        self.each(finish_save)
 
     def name(self, rank: int) -> str:
         return self._channel.monitor.name([rank]) if self._channel else name_ranks([rank])
@@ -37,6 +42,21 @@ class Ranks:
     def first(self, action: Callable[[], object]) -> None:
         """Runs an action on the first rank. If it raises, all raise."""
         self.each(action if self.rank == 0 else lambda: None)
+
+    def conclude(self, work: Callable[[], T], commit: Callable[[list[T]], None]) -> None:
+        """Runs ``work`` everywhere, and then ``commit`` on the first rank with all the results.
+
+        They travel as JSON. If either function raises on one rank, all raise.
+        """
+        results = self.share(self.each(work))
+        self.first(lambda: commit(results))
+
+    def conclude_apart(self) -> Callable[[Callable[[], T], Callable[[list[T]], None]], None]:
+        """`conclude` for another thread to call once, whatever this one does meanwhile."""
+        if self._channel is None:
+            return lambda work, commit: commit([work()])
+        star = Star(self._channel.team, "a background save")
+        return partial(_conclude_apart, star, self.rank, list(map(self.name, range(self.size))))
 
     def share(self, value: Any) -> list[Any]:
         return self._channel.gate.share(value, self._point.value) if self._channel else [value]
@@ -54,3 +74,41 @@ class Ranks:
         clashes = bytes(one & zero for one, zero in zip(both, both[len(mine) :]))
         width = len(mine) // len(digests)
         return {key for i, key in enumerate(digests) if any(clashes[i * width : (i + 1) * width])}
+
+
+def _conclude_apart(
+    star: Star,
+    rank: int,
+    names: list[str],
+    work: Callable[[], T],
+    commit: Callable[[list[T]], None],
+) -> None:
+    """Each rank reports to the first, which answers all that are alive with one verdict."""
+    own_errors: list[Exception] = []
+
+    def attempt(action: Callable[[], Any]) -> dict[str, Any]:
+        try:
+            return {"result": action()}
+        except Exception as error:
+            own_errors.append(error)
+            return {"problem": f"{names[rank]}: {type(error).__name__}: {error}"}
+
+    with contextlib.closing(star):
+        report = attempt(work)
+        if rank:
+            star.send(0, report)
+            verdict = star.receive(0)
+        else:
+            heard = [attempt(partial(star.receive, peer)) for peer in range(1, len(names))]
+            reports = [report, *(message.get("result", message) for message in heard)]
+            failed = [report for report in reports if "problem" in report]
+            verdict = (
+                failed[0] if failed else attempt(lambda: commit([r["result"] for r in reports]))
+            )
+            for peer in range(1, len(names)):
+                with contextlib.suppress(RuntimeError):  # training reports a peer that is gone
+                    star.send(peer, verdict)
+    if own_errors:
+        raise own_errors[0]
+    if "problem" in verdict:
+        raise RuntimeError(f"save_checkpoint() failed on {verdict['problem']}")

@@ -4,13 +4,16 @@ import contextlib
 import heapq
 import os
 from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from torch import Tensor, nn
 
 from .. import _torch
 from ..comm.gate import Point
+from ..engine.background_save import BackgroundSave
 from ..engine.engine import Engine
 from ..optimizer import ShardedOptimizer
 from . import folder, state
@@ -20,10 +23,37 @@ from .values import check_loadable, fingerprint
 from .weights import Weights
 
 
+@overload
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: ShardedOptimizer,
+    extra: Any = None,
+    *,
+    background: Literal[True],
+) -> Future[None]: ...
+
+
+@overload
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: ShardedOptimizer,
+    extra: Any = None,
+    *,
+    background: bool = False,
+) -> Future[None] | None: ...
+
+
 @_torch.never_compile
 def save_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer, extra: Any = None
-) -> None:
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: ShardedOptimizer,
+    extra: Any = None,
+    *,
+    background: bool = False,
+) -> Future[None] | None:
     """Saves the model, the optimizer and ``extra`` in the folder ``path``. All ranks call this.
 
     A checkpoint that is there stays loadable until the new one is complete, whatever happens.
@@ -33,10 +63,17 @@ def save_checkpoint(
         model: with or without its DDP and ``torch.compile`` wrappers.
         optimizer: each rank writes the state that it owns, and gathers nothing.
         extra: anything that ``torch.load(weights_only=True)`` reads. It may differ between ranks.
+        background: copies the rank's part to host memory, writes it on a thread, and returns a
+            future. The next save or load, ``close()`` and exit wait for it, and raise its failure
+            unless ``result()`` has.
     """
+    from . import store  # torch.distributed.checkpoint is slow to import
+
     ranks = Ranks(Point.SAVE_CHECKPOINT, model, optimizer)
     engine = ranks.engine
     engine.has_peers()  # processes that do not know of each other would sweep each other's data
+    if not ranks.same(bool(background)):
+        raise ValueError("background= differs between the ranks; pass the same on all")
     root = ranks.each(lambda: folder.local_path(path))
     weights = ranks.each(lambda: Weights(model, engine.params))
     own = ranks.each(lambda: _own_values(engine, weights, extra))
@@ -45,22 +82,38 @@ def save_checkpoint(
     share = {name: weights.values[name] for name, rank in writers.items() if rank == ranks.rank}
 
     data = root / ranks.share(folder.fresh_name())[0]
-    ranks.first(lambda: folder.claim(data))
-    try:
-        files = ranks.share(ranks.each(lambda: _write(data, ranks.rank, own, share)))
-        manifest = Manifest(
-            data.name,
-            ranks.size,
-            describe_class(engine),
-            describe_parameters(engine, weights.param_names),
-            {n: Weight(weights.shape(n), s, writers[s]) for n, s in weights.stored_as.items()},
-            [{name: File(*fields) for name, fields in theirs.items()} for theirs in files],
+    manifest = Manifest(
+        data.name,
+        ranks.size,
+        describe_class(engine),
+        describe_parameters(engine, weights.param_names) if ranks.rank == 0 else [],
+        {n: Weight(weights.shape(n), s, writers[s]) for n, s in weights.stored_as.items()},
+        files=[],
+    )
+    parts = {
+        folder.own_folder(data, ranks.rank): own,
+        folder.weights_folder(data, ranks.rank): share,
+    }
+    if background:
+        parts = ranks.each(
+            lambda: {p: {n: store.freeze(v) for n, v in part.items()} for p, part in parts.items()}
         )
-        ranks.first(lambda: _commit(ranks, root, manifest))
-    except BaseException:
-        if ranks.rank == 0:  # no other rank can know that the commit is not about to happen
-            folder.sweep(root)
-        raise
+    ranks.first(lambda: folder.claim(data))
+    conclude = ranks.conclude_apart() if background else ranks.conclude
+    first, names = ranks.rank == 0, list(map(ranks.name, range(ranks.size)))
+
+    def finish() -> None:
+        try:
+            conclude(lambda: _write(parts), lambda files: _commit(root, manifest, files, names))
+        except BaseException:
+            if first:  # no other rank can know that the commit is not about to happen
+                folder.sweep(root)
+            raise
+
+    if background:
+        return BackgroundSave(str(root), finish)
+    finish()
+    return None
 
 
 def _own_values(engine: Engine, weights: Weights, extra: Any) -> dict[str, Any]:
@@ -118,25 +171,32 @@ def _check_same_model(ranks: Ranks, weights: Weights) -> None:
                 )
 
 
-def _write(data: Path, rank: int, own: dict[str, Any], share: dict[str, Any]) -> dict[str, File]:
-    from . import store  # torch.distributed.checkpoint is slow to import
+def _write(parts: dict[Path, dict[str, Any]]) -> dict[str, File]:
+    """Empties ``parts`` as it goes, which frees the copies of a background save."""
+    from . import store
 
     files: dict[str, File] = {}
-    parts = {folder.own_folder(data, rank): own, folder.weights_folder(data, rank): share}
-    for part, values in parts.items():
-        if values:
+    try:
+        for part in [part for part, values in parts.items() if values]:
             with _writing(part):
-                store.write(part, values)
+                store.write(part, parts.pop(part))
                 files |= folder.seal(part)
+    finally:
+        parts.clear()
     return files
 
 
-def _commit(ranks: Ranks, root: Path, manifest: Manifest) -> None:
-    for rank, files in enumerate(manifest.files):
+def _commit(
+    root: Path, manifest: Manifest, written: list[dict[str, File]], names: list[str]
+) -> None:
+    manifest = replace(
+        manifest, files=[{name: File(*fields) for name, fields in own.items()} for own in written]
+    )
+    for writer, files in zip(names, manifest.files):
         if file := folder.unseen(root / manifest.data, files):
             raise RuntimeError(
-                f"{ranks.name(0)} does not see {file}, which {ranks.name(rank)} wrote, so nothing "
-                "was saved; pass the same path on all ranks, on a file system that they share"
+                f"{names[0]} does not see {file}, which {writer} wrote, so nothing was saved; pass "
+                "the same path on all ranks, on a file system that they share"
             )
     with _writing(root):
         folder.commit(root, manifest)

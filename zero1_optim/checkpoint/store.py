@@ -7,7 +7,7 @@ default group, which hang when a rank dies, and torch 2.6 has no way to turn the
 import io
 import pickle
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,19 @@ class _Writer(dcp.FileSystemWriter):
         """The default pickles a Path, which another system or Python may be unable to read."""
 
 
+@dataclass(frozen=True)
+class _Pickled:
+    data: io.BytesIO
+
+
+def freeze(value: Any) -> Any:
+    """A copy in host memory that `write` stores as it would store the value now."""
+    if is_dense(value):
+        return value.detach().to("cpu", copy=True)
+    torch.save([value], data := io.BytesIO())
+    return _Pickled(data)
+
+
 class _Copier(dcp.DefaultSavePlanner):
     """Makes the copies that the writer would make, so that it can free them."""
 
@@ -35,6 +48,9 @@ class _Copier(dcp.DefaultSavePlanner):
         self._copies: list[Tensor] = []
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
+        item = self.lookup_object(write_item.index)
+        if isinstance(item, list) and isinstance(item[0], _Pickled):
+            return item[0].data
         data = super().resolve_data(write_item)
         if isinstance(data, Tensor) and _copied_bytes(data):
             data = data.to("cpu", copy=True)

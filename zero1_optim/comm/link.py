@@ -25,7 +25,7 @@ Messages = Iterable[tuple[int, Tensor]]
 Posted = list[tuple[int, Any]]
 
 FOREVER = timedelta(days=3650)
-GATE_TAG, NOTICE_TAG, REPLY_TAG, FIRST_MEMBER_TAG = range(4)
+GATE_TAG, NOTICE_TAG, REPLY_TAG, STAR_TAG, FIRST_MEMBER_TAG = range(5)
 _FIRST_UNUSED_TAG = 1 << 30
 
 

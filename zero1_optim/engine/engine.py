@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from ..update.inner import InnerClass
 from ..update.local_state import LocalState
 from ..update.updater import Plain
 from . import deferred_connect
+from .background_save import after_save, finish_save
 from .connection import Connection
 from .stepper import step_alone
 
@@ -192,10 +194,13 @@ class Engine:
             raise RuntimeError("this ShardedOptimizer has been closed; build a new one")
 
     def close(self, orderly: bool) -> None:
-        if self.connection is None or self.closed:
-            self.retire()
-        else:
-            self.connection.close(orderly)
+        try:
+            finish_save()
+        finally:
+            if self.connection is None or self.closed:
+                self.retire()
+            else:
+                self.connection.close(orderly)
 
     def retire(self) -> None:
         """Lets go of the model. The state is served until every rank has retired."""
@@ -209,5 +214,5 @@ class Engine:
             abandon_gradients(self.averager.reducer.store)
         if self.connection is None:
             self.local.release()
-        else:
-            self.connection.drop(arriving)
+        else:  # a background save needs the link, which closes with the last optimizer
+            after_save(partial(self.connection.drop, arriving))
