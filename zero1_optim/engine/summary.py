@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from .._registry import registry
+from ..gradients import ddp
 from ..layout.plan import part_numel
 from ..update.partial import Partial
 from .engine import Engine
@@ -39,13 +41,35 @@ def summarise(engine: Engine) -> str:
             lines.append(f"{label:>6} {len(parts):>8} {sum(parts.values()):>14,} {nbytes:>14,}")
         if plan.world_size > _ROWS:
             lines.append(f"{'...':>6}")
+    shard = f" and {reducer.store.nbytes():,} of gradient" if reducer else ""
+    lines.append(f"this rank holds {state_bytes(engine):,} bytes of optimizer state{shard}")
+    if reducer is not None and engine.averager.describe().startswith("external"):
+        lines.append(_gain_of_switching(engine))
+    return "\n".join(lines)
+
+
+def state_bytes(engine: Engine) -> int:
+    """What this rank holds."""
     states = [state for state in engine.local.state.values() if isinstance(state, dict)]
-    held = sum(
+    return sum(
         v.nbytes
         for s in states
         for v in s.values()
         if type(v) in (Tensor, Partial) and not v.is_sparse
     )
-    shard = f" and {reducer.store.nbytes():,} of gradient" if reducer else ""
-    lines.append(f"this rank holds {held:,} bytes of optimizer state{shard}")
-    return "\n".join(lines)
+
+
+def _gain_of_switching(engine: Engine) -> str:
+    """An all-reduce is a reduce-scatter plus an all-gather, and we gather the weights as well."""
+    wrappers = ddp.wrappers(engine.params.numbers)
+    taking = {key for averager in registry.averagers for key in averager.params.numbers}
+    whole = sum(p.nbytes for p in engine.params.tensors if p.requires_grad)
+    buckets = any(not wrapper.ddp().gradient_as_bucket_view for wrapper in wrappers)
+    freed = whole - whole // engine.layout.plan.world_size + whole * buckets
+    gain = (
+        f'grad_sync="reduce_scatter" would send a third less and free about {freed:,} bytes on '
+        "each rank"
+    )
+    if obstacle := next(filter(None, (wrapper.obstacle(taking) for wrapper in wrappers)), None):
+        return f"{gain}, but DistributedDataParallel must keep averaging: {obstacle}"
+    return gain if wrappers else f"{gain}, in place of your own averaging"
