@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from .demo import command as demo_command
 from .memory import command as estimate_command
+from .run import command as run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
-    commands = {"demo": demo_command, "estimate": estimate_command}
+    commands = {"run": run_command, "demo": demo_command, "estimate": estimate_command}
     parser = argparse.ArgumentParser(prog="python -m zero1_optim")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in commands.items():

@@ -170,6 +170,28 @@ def share_optimizer_hooks(source: Optimizer, target: Optimizer) -> None:
     vars(target).update({name: vars(source)[name] for name in names if name.endswith("_hooks")})
 
 
+def on_new_optimizer(callback: Callable[[Optimizer], None]) -> None:
+    """Calls it when any optimizer is being built, and when one is unpickled or loads state."""
+    original = Optimizer._patch_step_function
+
+    def patch_step_function(self: Optimizer) -> None:
+        original(self)
+        callback(self)
+
+    Optimizer._patch_step_function = patch_step_function  # type: ignore[method-assign]
+
+
+UNSCALES_ITSELF = "_step_supports_amp_scaling"  # GradScaler leaves unscaling to such an optimizer
+
+
+def is_stepped_in_backward(param: Tensor) -> bool:
+    return hasattr(param, "_in_backward_optimizers")
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
 def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
     return module._parameters.values()
 
@@ -360,6 +382,28 @@ def ddp_reduces_in_its_own_way(ddp: Any) -> bool:
         or ddp._delay_all_reduce_params
         or getattr(ddp, "_use_python_reducer", False)
     )
+
+
+def ddp_trains_locally(ddp: Any) -> bool:
+    return any(type(state).__name__ == "PostLocalSGDState" for _, state in ddp._comm_hooks)
+
+
+def ddp_pickle_without_hooks_of(package: str) -> None:
+    """Makes pickles of DDP wrappers leave out the forward hooks that a package has defined."""
+    cls: Any = nn.parallel.DistributedDataParallel
+    original = cls.__getstate__
+
+    def getstate(ddp: Any) -> dict[str, Any]:
+        state = original(ddp)
+        hooks = state["_forward_pre_hooks"] | state["_forward_hooks"]
+        ours = {
+            k for k, h in hooks.items() if str(getattr(h, "__module__", "")).startswith(package)
+        }
+        for name in ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called"):
+            state[name] = type(state[name])((k, v) for k, v in state[name].items() if k not in ours)
+        return state
+
+    cls.__getstate__ = getstate
 
 
 def ddp_rebuilds_after(ddp: Any) -> int | None:

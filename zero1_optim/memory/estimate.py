@@ -55,7 +55,7 @@ class MemoryEstimate:
         columns = {"per rank": self} | ({"unsharded": self.unsharded} if self.unsharded else {})
         lines = [f"{'':<16}" + "".join(f"{title:>13}" for title in columns)]
         for label, name in rows.items():
-            cells = (_show_bytes(getattr(column, name)) for column in columns.values())
+            cells = (show_bytes(getattr(column, name)) for column in columns.values())
             lines.append(f"{label:<16}" + "".join(f"{cell:>13}" for cell in cells))
         return "\n".join(lines + notes)
 
@@ -261,7 +261,7 @@ class _Model:
         return self._measured[key]
 
 
-def _show_bytes(count: int) -> str:
+def show_bytes(count: int) -> str:
     for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= scale:
             return f"{count / scale:,.2f} {unit}"

@@ -1,0 +1,451 @@
+"""Loops that know nothing of us, run before and after the watcher starts."""
+
+import contextlib
+import copy
+import functools
+import io
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local_sgd
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim import SGD, AdamW, lr_scheduler
+
+from tests.harness import cpu_only, ranks
+from tests.reference import assert_same, batch, mlp, rank
+from zero1_optim import ShardedAdamW, ShardedOptimizer
+from zero1_optim.run import vote, watcher
+
+
+def adamw(params, **kw):
+    return AdamW(params, lr=0.05, eps=0.1, **kw)
+
+
+def train(model, *optimizers, steps=range(3), scheduler=None):
+    for step in steps:
+        model(batch(step)).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+        if scheduler:
+            scheduler.step()
+    return outcome(model, *optimizers)
+
+
+def outcome(model, *optimizers):
+    values = copy.deepcopy([model.state_dict(), *(o.state_dict() for o in optimizers)])
+    dist.barrier()
+    return values, [isinstance(optimizer, ShardedOptimizer) for optimizer in optimizers]
+
+
+def both_ways(loops, flags=None):
+    """Yields each loop's name, which optimizers were sharded, and our warnings."""
+
+    def run(loop):
+        torch.manual_seed(0)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return *loop(), [str(warning.message) for warning in caught]
+
+    expected = list(map(run, loops))
+    watcher.start(flags or {}, None)
+    for loop, (values, _, usual) in zip(loops, expected):
+        print(loop.__name__, flush=True)
+        actual, sharded, warned = run(loop)
+        assert_same(actual, values)
+        yield loop, sharded, [text for text in warned if text not in usual]
+
+
+def optimizer_first():
+    model = mlp()
+    optimizer = adamw(model.named_parameters())
+    group, defaults, optimizer.label = optimizer.param_groups[0], optimizer.defaults, "mine"
+    scheduler = lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=9)
+    steps = []
+    optimizer.register_step_post_hook(lambda *args: steps.append(group["lr"]))
+    result = train(DDP(model), optimizer, scheduler=scheduler)
+    assert len(set(steps)) == len(steps) == 3 and optimizer.label == "mine"
+    assert optimizer.param_groups[0] is group and optimizer.defaults is defaults
+    assert isinstance(optimizer, AdamW) and type(optimizer).__name__ == "AdamW"
+    assert type(type(optimizer)([torch.ones(1)], lr=1.0)) is AdamW
+    return result
+
+
+def resumed():
+    model = DDP(mlp())
+    (_, saved), _ = train(model, adamw(model.parameters()))
+    optimizer = adamw(model.parameters())
+    optimizer.load_state_dict(saved)
+    return train(model, optimizer, steps=range(3, 6))
+
+
+def accumulating_with_a_scaler():
+    """As Accelerate does it, with a ``step`` that was looked up beforehand."""
+    model = DDP(mlp())
+    optimizer = adamw(model.parameters(), fused=True)
+    optimizer.step = functools.partial(optimizer.step)
+    scaler = torch.amp.GradScaler(batch(0).device.type, 1024.0)
+    for step in range(4):
+        with model.no_sync():
+            scaler.scale(model(batch(step + 9)).square().mean()).backward()
+        local = model.module[0].bias.grad.clone()
+        overflow = torch.inf if (step, rank()) == (2, 1) else 1
+        scaler.scale(model(batch(step)).square().mean() * overflow).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        first = local if step == 0 else first  # noqa: F821
+    values, sharded = outcome(model, optimizer)
+    return [values, first, scaler.get_scale()], sharded
+
+
+def with_a_closure():
+    model = DDP(mlp())
+    optimizer = adamw(model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(batch(len(losses))).square().mean()).backward()
+        return loss.detach()
+
+    losses = []
+    for _ in range(3):
+        losses.append(optimizer.step(closure))
+    values, sharded = outcome(model, optimizer)
+    return [values, losses], sharded
+
+
+def two_optimizers_in_one_wrapper():
+    model = DDP(mlp())
+    first, rest = model.module[0], model.module[1:]
+    return train(model, adamw(first.parameters()), SGD(rest.parameters(), 0.05, 0.9))
+
+
+def one_optimizer_over_two_wrappers():
+    model = mlp()
+    model[0].bias.requires_grad_(False)
+    model = nn.Sequential(DDP(model[:2]), DDP(model[2:]))
+    return train(model, adamw(model.parameters()))
+
+
+def a_group_added_later():
+    model = DDP(mlp(), process_group=dist.new_group())
+    optimizer = adamw(model.module[1:].parameters())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*keeps averaging")
+        train(model, optimizer)
+    optimizer.add_param_group({"params": model.module[0].parameters(), "lr": 0.01})
+    return train(model, optimizer)
+
+
+class Sharpness(torch.optim.Optimizer):
+    """A wrapper that shares its groups with the optimizer inside, as SAM does."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.inner = adamw(self.param_groups)
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.param_groups[0]["lr"] *= 0.5
+        self.inner.step()
+
+
+def inside_a_wrapper():
+    model = DDP(mlp())
+    optimizer = Sharpness(model.parameters())
+    train(model, optimizer)
+    return outcome(model, optimizer.inner)
+
+
+def pickled_whole():
+    model = DDP(mlp())
+    optimizer = adamw(model.parameters())
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    train(model, optimizer, scheduler=scheduler)
+    torch.save([model, optimizer, scheduler, optimizer.state_dict()], file := io.BytesIO())
+    dist.barrier()
+    assert b"zero1" not in file.getvalue()
+    assert type(copy.deepcopy(optimizer)) is AdamW
+    dist.barrier()
+    model, optimizer, scheduler, _ = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert type(optimizer) is AdamW and scheduler.optimizer is optimizer
+    return train(DDP(model.module), optimizer, scheduler=scheduler)
+
+
+def a_forward_pass_on_one_rank():
+    model = DDP(mlp())
+    optimizer = adamw(model.parameters())
+    with briefly_waiting():
+        if rank() == 0:
+            with model.no_sync():
+                model(batch(0))
+        dist.barrier()
+    return train(model, optimizer)
+
+
+def a_slow_rank():
+    model = DDP(mlp())
+    optimizer = adamw(model.parameters())
+    with briefly_waiting():
+        time.sleep(0.3 * rank())
+        train(model, optimizer, steps=[0])
+    return train(model, optimizer)
+
+
+@contextlib.contextmanager
+def briefly_waiting():
+    usual, vote.WAIT_SECONDS = vote.WAIT_SECONDS, 0.05
+    yield
+    vote.WAIT_SECONDS = usual
+
+
+@ranks(2, timeout=120)
+def test_loops_give_the_same_result_sharded():
+    loops = [
+        optimizer_first,
+        resumed,
+        with_a_closure,
+        two_optimizers_in_one_wrapper,
+        one_optimizer_over_two_wrappers,
+        a_group_added_later,
+        inside_a_wrapper,
+        a_forward_pass_on_one_rank,
+        a_slow_rank,
+    ]
+    if batch(0).is_cpu:
+        loops += [accumulating_with_a_scaler, pickled_whole]
+    for _, sharded, warned in both_ways(loops):
+        assert all(sharded) and not warned
+
+
+def because(reason):
+    def mark(loop):
+        loop.reason = reason
+        return loop
+
+    return mark
+
+
+@because("LBFGS cannot be sharded")
+def lbfgs_after_adamw():
+    model = DDP(mlp())
+    train(model, earlier := adamw(model.parameters()))
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=2)
+
+    def closure():
+        earlier.zero_grad()
+        model(batch(0)).square().mean().backward()
+        return torch.tensor(1.0)
+
+    for _ in range(2):
+        optimizer.step(closure)
+    return outcome(model)
+
+
+@because("a tensor of shape (3,) that no DistributedDataParallel wrapper covers")
+def a_tensor_outside():
+    model = DDP(mlp())
+    return train(model, adamw([*model.parameters(), torch.zeros(3, requires_grad=True)]))
+
+
+@because("a tensor of shape (37,)")
+def an_ignored_parameter():
+    model = mlp()
+    DDP._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
+    return train(DDP(model), adamw(model.parameters()))
+
+
+@because("in a different order on each rank")
+def from_a_set():
+    model = DDP(mlp())
+    return train(model, adamw(list(model.parameters())[:: 1 - 2 * rank()]))
+
+
+@because("lr of group 0 is")
+def different_rates():
+    model = DDP(mlp())
+    return train(model, SGD(model.parameters(), 0.1 + rank()))
+
+
+@because("holds its state dictionary")
+def an_obstacle_on_one_rank():
+    model = DDP(mlp())
+    optimizer = adamw(model.parameters())
+    state = optimizer.state if rank() == 1 else None
+    result = train(model, optimizer)
+    assert state is None or len(state) == 6
+    return result
+
+
+@because("some rank has no such optimizer")
+def an_optimizer_on_one_rank():
+    model = DDP(mlp())
+    with briefly_waiting():
+        return train(model, *[SGD(model.parameters(), 0.1)][rank() :], steps=range(5))
+
+
+@because("under Join")
+def uneven_inputs():
+    model = DDP(mlp())
+    optimizer = adamw(model.parameters())
+    with model.join():
+        for step in range(2 + rank()):
+            model(batch(step)).square().mean().backward()
+            optimizer.step()
+    return outcome(model, optimizer)
+
+
+@because("post-local SGD")
+def post_local_sgd():
+    model = DDP(mlp())
+    state = local_sgd.PostLocalSGDState(None, dist.new_subgroups(1)[0], start_localSGD_iter=1)
+    model.register_comm_hook(state, local_sgd.post_localSGD_hook)
+    return train(model, adamw(model.parameters()))
+
+
+class TakingTurns(torch.optim.Optimizer):
+    """Each rank updates some of the parameters, as in the distributed versions of Muon."""
+
+    def step(self):
+        for index, param in enumerate(self.param_groups[0]["params"]):
+            if index % 2 == rank():
+                param.data.sub_(param.grad)
+            dist.broadcast(param.data, index % 2)
+
+
+@because(None)
+def sharded_by_others():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = DDP(mlp())
+    zero = ZeroRedundancyOptimizer(model.parameters(), AdamW)
+    zero.state_dict = dict
+    values, sharded = train(model, zero, TakingTurns(model.parameters(), {}))
+    return values, [*sharded, isinstance(zero.optim, ShardedOptimizer)]
+
+
+@because(None)
+def no_wrapper():
+    model = mlp()
+    return train(model, adamw(model.parameters()))
+
+
+@cpu_only
+@ranks(2, timeout=120)
+def test_what_cannot_be_sharded_stays_plain_with_one_warning():
+    loops = [
+        lbfgs_after_adamw,
+        a_tensor_outside,
+        an_ignored_parameter,
+        from_a_set,
+        different_rates,
+        an_obstacle_on_one_rank,
+        uneven_inputs,
+        post_local_sgd,
+        sharded_by_others,
+        no_wrapper,
+        an_optimizer_on_one_rank,
+    ]
+    for loop, sharded, warned in both_ways(loops):
+        assert not any(sharded)
+        assert len(warned) == bool(loop.reason and rank() == 0), warned
+        assert all(loop.reason in text for text in warned), warned
+
+
+def lines_of(loop, flags=None):
+    """What we print while it runs."""
+    watcher.start(flags or {}, None)
+    with contextlib.redirect_stderr(io.StringIO()) as stream, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loop()
+    return stream.getvalue().splitlines()
+
+
+def one_of_ours():
+    model = DDP(mlp())
+    train(model, ShardedAdamW(model.parameters()))
+
+
+def fully_sharded():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
+    optimizer = adamw(model.parameters())
+    model(batch(0)).sum().backward()
+    optimizer.step()
+    assert type(optimizer) is AdamW
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    "loop, line",
+    [
+        (no_wrapper, "sharded nothing: no DistributedDataParallel wrapper covers"),
+        (a_tensor_outside, "sharded nothing: AdamW stays plain, as it also holds"),
+        (one_of_ours, "sharded nothing: the script builds a ShardedOptimizer itself"),
+        (two_optimizers_in_one_wrapper, "; and SGD (1,192 parameters) over 2 ranks"),
+        pytest.param(fully_sharded, "FSDP and DeepSpeed are left alone", marks=pytest.mark.slow),
+    ],
+)
+@ranks(2)
+def test_rank_0_prints_one_line(loop, line):
+    assert [line in text for text in lines_of(loop)] == [True] * (rank() == 0)
+
+
+@cpu_only
+@ranks(1)
+def test_one_rank_is_left_alone():
+    (line,) = lines_of(optimizer_first)
+    assert line.endswith("AdamW stays plain, as there is only one rank")
+
+
+@ranks(2)
+def test_flags_reach_the_optimizer():
+    def loop():
+        model = DDP(mlp().bfloat16())
+        optimizer = adamw(model.parameters())
+        model(batch(0).bfloat16()).sum().backward()
+        optimizer.step()
+        assert {s["exp_avg"].dtype for s in optimizer.state.values() if s} == {torch.float32}
+        assert "partition: tensors" in optimizer.summary()
+        dist.barrier()
+
+    flags = {"master_dtype": "fp32", "partition": "tensors", "grad_sync": "external"}
+    assert all("grad_sync: external" in line for line in lines_of(loop, flags))
+
+
+def compiled():
+    model = torch.compile(DDP(mlp()), backend="aot_eager")
+    optimizer = adamw(model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+    return train(model, optimizer)
+
+
+def compiled_inside_and_around():
+    model = DDP(torch.compile(mlp(), backend="aot_eager"))
+    optimizer = adamw(model.parameters())
+
+    @torch.compile(backend="aot_eager")
+    def step(inputs):
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for index in range(3):
+        step(batch(index))
+    return outcome(model, optimizer)
+
+
+@cpu_only
+@pytest.mark.slow
+@ranks(2, timeout=280)
+def test_compiled_loops():
+    for _, sharded, warned in both_ways([compiled, compiled_inside_and_around]):
+        assert all(sharded), warned

@@ -1,0 +1,62 @@
+"""Turns an optimizer object into a sharded one that still passes for what it was.
+
+The script, its schedulers and its framework all hold the object, so it cannot be replaced. Its new
+type is no subclass of the old one, whose methods would take a shard for the whole state. But it
+reports the old one as ``__class__``, which is what ``isinstance`` and pickle ask.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from .. import _torch
+from ..optimizer import ShardedOptimizer
+
+
+class InPlace(ShardedOptimizer):
+    _plain_cls: type[Optimizer]
+    _after_step: Callable[["InPlace"], None]
+
+    def __new__(cls, *args: Any, **kw: Any) -> Any:
+        """``type(optimizer)(...)`` builds what it did before."""
+        return cls._plain_cls(*args, **kw)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._plain_cls
+
+    @_torch.never_compile
+    def step(self, *args: Any, **kw: Any) -> Any:
+        result = super().step(*args, **kw)
+        self._after_step(self)
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_plain().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._as_plain().__getstate__()
+
+    @_torch.never_compile
+    def _as_plain(self) -> Optimizer:
+        plain = self._engine.inner_class.construct([dict(group) for group in self.param_groups])
+        plain.defaults = self.defaults
+        plain.load_state_dict(self._engine.local.state_dict())
+        return plain
+
+
+def shard_in_place(
+    optimizer: Optimizer, options: dict[str, Any], after_step: Callable[[InPlace], None]
+) -> None:
+    """All ranks call this together. If it raises, the optimizer is as it was."""
+    plain_cls = type(optimizer)
+    built = ShardedOptimizer.from_optimizer(optimizer, **options)
+    # A patched step stays. It calls the old class's, which the watcher has diverted.
+    dropped = ("state", "param_groups", _torch.UNSCALES_ITSELF)
+    kept = {key: value for key, value in vars(optimizer).items() if key not in dropped}
+    names = {"__module__": plain_cls.__module__, "_plain_cls": plain_cls}
+    optimizer.__class__ = type(plain_cls.__name__, (InPlace,), names)
+    # The engine stops when `built` is collected.
+    ours = {"defaults": kept["defaults"], "_built": built, "_after_step": after_step}
+    optimizer.__dict__ = kept | vars(built) | ours

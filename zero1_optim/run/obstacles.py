@@ -1,0 +1,68 @@
+"""Why an optimizer must stay plain, though ShardedOptimizer itself might take it."""
+
+import contextlib
+import inspect
+import re
+import sys
+from collections.abc import Collection, Iterable
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .. import _torch
+
+_SHARING = re.compile(r"\bdist(ributed)?\.(all_gather|all_to_all|broadcast|reduce_scatter)")
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers to which this one passes its work, as Lookahead and SAM do."""
+    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+
+
+def sharded_already(optimizer: Optimizer, others: Iterable[Optimizer]) -> bool:
+    """Whether it, or a wrapper around it, divides the work among the ranks by itself."""
+    around = [other for other in others if optimizer in wrapped_by(other)]
+    return any(_divides_work(type(each)) for each in [optimizer, *around])
+
+
+def _divides_work(cls: type) -> bool:
+    """Torch's ZeRO and its like have a method in common. Distributed Muons have only their code."""
+    for base in cls.__mro__:
+        with contextlib.suppress(OSError, TypeError):  # it has no source
+            if not base.__module__.startswith("torch.") and _SHARING.search(
+                inspect.getsource(base)
+            ):
+                return True
+    return hasattr(cls, "consolidate_state_dict")
+
+
+def obstacle(
+    optimizer: Optimizer, wrappers: list[DistributedDataParallel], covered: Collection[int]
+) -> str | None:
+    """``covered`` are the parameters, by id(), that the wrappers keep equal on all ranks."""
+    for param in parameters(optimizer):
+        if id(param) not in covered:
+            return (
+                f"it also holds a tensor of shape {tuple(param.shape)} that no "
+                "DistributedDataParallel wrapper covers, which may differ between ranks; give "
+                "that tensor an optimizer of its own"
+            )
+        if _torch.is_stepped_in_backward(param):
+            return "its parameters are updated during the backward pass"
+    for wrapper in wrappers:
+        if wrapper.process_group is not wrappers[0].process_group:
+            return "its parameters are in DistributedDataParallel wrappers of two process groups"
+        if _torch.join_config(wrapper).enable:
+            return "under Join the ranks take different numbers of steps"
+        if _torch.ddp_trains_locally(wrapper):
+            return "under post-local SGD each rank trains weights of its own"
+    if replaced := {"state_dict", "load_state_dict", "add_param_group"} & vars(optimizer).keys():
+        return f"its {min(replaced)} has been replaced on the object; use the optimizer's hooks"
+    if sys.getrefcount(optimizer.state) > 2:  # the optimizer's reference, and the argument
+        return "another object holds its state dictionary, which sharding would replace"
+    return None
