@@ -4,13 +4,14 @@ from collections.abc import Collection
 
 from ..engine.engine import Engine
 from .manifest import Manifest, describe_class
-from .weights import Weights
+from .weights import Weights, is_outside
 
 
-def check_model(manifest: Manifest, weights: Weights) -> None:
+def check_model(manifest: Manifest, weights: Weights, with_optimizer: bool = True) -> None:
     remedy = "build the model that was saved"
-    _check_names(manifest.weights, weights.values, "model", remedy)
-    for name, saved in manifest.weights.items():
+    wanted = {n: w for n, w in manifest.weights.items() if with_optimizer or not is_outside(n)}
+    _check_names(wanted, weights.values, "model", remedy)
+    for name, saved in wanted.items():
         shape, tied = weights.shape(name), weights.stored_as[name]
         if saved.shape != shape:
             raise ValueError(

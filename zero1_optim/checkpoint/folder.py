@@ -10,16 +10,21 @@ import hashlib
 import os
 import re
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
-from .manifest import FORMAT, RESTORE, File, Manifest
+from .manifest import DATA_FOLDER, FILE_NAME, FORMAT, RESTORE, File, Manifest, is_manifest
+from .strangers import refuse_stranger
 
-_MANIFEST = "manifest.json"
-_DATA = re.compile(r"data-[0-9a-f]{32}")
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OURS = re.compile(
-    r"manifest\.json|(rank|weights)-\d+(/\.metadata(\.tmp)?|/__\d+_\d+\.distcp)?"
+    r"manifest\.json(\.tmp)?|(rank|weights)-\d+(/\.metadata(\.tmp)?|/__\d+_\d+\.distcp)?"
 )  # all that a save makes in a data folder
 _READ_BYTES = 1 << 20
+
+
+class CannotRename(RuntimeError):
+    pass
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -46,12 +51,13 @@ def weights_folder(data: Path, rank: int) -> Path:
 
 
 def read_manifest(path: Path) -> Manifest:
-    if not (path / _MANIFEST).is_file():
+    if not (path / FILE_NAME).is_file():
+        refuse_stranger(path)
         raise FileNotFoundError(
-            f"{path / _MANIFEST} does not exist, so no save to {path} has been completed; pass the "
+            f"{path / FILE_NAME} does not exist, so no save to {path} has been completed; pass the "
             "folder that save_checkpoint() was given, on a file system that all ranks share"
         )
-    return Manifest.read(path / _MANIFEST)
+    return Manifest.read(path / FILE_NAME)
 
 
 def claim(data: Path) -> None:
@@ -61,8 +67,8 @@ def claim(data: Path) -> None:
         raise NotADirectoryError(
             f"{path} is a file, but a checkpoint is a folder; use another path"
         )
-    file = path / _MANIFEST
-    if file.exists() and file.stat().st_size and FORMAT.encode() not in file.read_bytes():
+    file = path / FILE_NAME
+    if file.exists() and file.stat().st_size and not is_manifest(file):
         raise FileExistsError(
             f"{file} is not the manifest of a {FORMAT}, and a save would replace it; move it away, "
             "or use another folder"
@@ -73,6 +79,57 @@ def claim(data: Path) -> None:
         _sync(folder.parent)
     sweep(path)
     data.mkdir()
+    try:
+        with writing(path):
+            check_renames(data / FILE_NAME)
+    except BaseException:
+        sweep(path)
+        raise
+
+
+def check_renames(file: Path) -> None:
+    """Finds out before the long write whether one file can replace another. ``file`` is unused."""
+    other = file.with_name(f"{file.name}.tmp")
+    try:
+        for probe in (file, other):
+            probe.write_bytes(b"")
+        try:
+            os.replace(other, file)
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                raise
+            raise CannotRename(
+                f"the file system of {file.parent} cannot rename files ({error.strerror}), like "
+                "many mounts of object stores, so an interrupted write could not be told from a "
+                "whole one. Nothing was written; use a local or shared disk, and copy from there"
+            ) from None
+    finally:
+        for probe in (file, other):
+            with contextlib.suppress(OSError):
+                probe.unlink()
+
+
+@contextlib.contextmanager
+def writing(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except CannotRename:
+        raise
+    except (OSError, RuntimeError) as error:
+        cause = os_error(error)
+        full = cause is not None and cause.errno in NO_ROOM
+        remedy = "make room for a second one beside it" if full else "check the file system"
+        raise RuntimeError(
+            f"could not write to {place}: {cause or error}. Any earlier checkpoint there is "
+            f"intact; {remedy}, or save somewhere else"
+        ) from error
+
+
+def os_error(error: BaseException | None) -> OSError | None:
+    """torch.save hides a full disk behind an error about its position in the file."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__context__
+    return error
 
 
 def seal(folder: Path) -> dict[str, File]:
@@ -108,14 +165,14 @@ def unseen(data: Path, files: dict[str, File]) -> Path | None:
 
 
 def commit(path: Path, manifest: Manifest) -> None:
-    draft = path / manifest.data / _MANIFEST
+    draft = path / manifest.data / FILE_NAME
     with open(draft, "wb") as stream:
         stream.write(manifest.encode())
         stream.flush()
         os.fsync(stream.fileno())
     _sync(draft.parent)
     _sync(path)
-    os.replace(draft, path / _MANIFEST)
+    os.replace(draft, path / FILE_NAME)
 
 
 def settle(path: Path) -> None:
@@ -128,11 +185,11 @@ def sweep(path: Path) -> None:
     """Removes the data that the manifest does not name. What resists is left to the next save."""
     with contextlib.suppress(OSError, RuntimeError):  # with an unreadable manifest, all must stay
         try:
-            current = Manifest.read(path / _MANIFEST).data
+            current = Manifest.read(path / FILE_NAME).data
         except FileNotFoundError:
             current = None
         for data in list(path.iterdir()):
-            if _DATA.fullmatch(data.name) and data.name != current and not data.is_symlink():
+            if DATA_FOLDER.fullmatch(data.name) and data.name != current and not data.is_symlink():
                 _sync(path)  # or a power cut could bring back the manifest that names it
                 _remove(data)
 

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import json
 import math
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ from ..layout.plan import Bucket, Plan, Span
 
 FORMAT = "zero1_optim checkpoint"
 VERSION = 1
+FILE_NAME = "manifest.json"
+DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 RESTORE = "restore it from a copy, or load an earlier checkpoint"
 
 
@@ -88,6 +92,11 @@ class Manifest:
             {name: Weight(**fields) for name, fields in body["weights"].items()},
             [{name: File(**fields) for name, fields in own.items()} for own in body["files"]],
         )
+
+
+def is_manifest(file: Path) -> bool:
+    """Whether a file was written as one, however damaged or new it is."""
+    return os.path.isfile(file) and FORMAT.encode() in file.read_bytes()
 
 
 def describe_class(engine: Engine) -> str:

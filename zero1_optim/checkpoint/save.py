@@ -1,9 +1,7 @@
 """Saving: each rank writes its part, and the first one commits when it sees them all."""
 
-import contextlib
 import heapq
 import os
-from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -178,7 +176,7 @@ def _write(parts: dict[Path, dict[str, Any]]) -> dict[str, File]:
     files: dict[str, File] = {}
     try:
         for part in [part for part, values in parts.items() if values]:
-            with _writing(part):
+            with folder.writing(part):
                 store.write(part, parts.pop(part))
                 files |= folder.seal(part)
     finally:
@@ -198,21 +196,6 @@ def _commit(
                 f"{names[0]} does not see {file}, which {writer} wrote, so nothing was saved; pass "
                 "the same path on all ranks, on a file system that they share"
             )
-    with _writing(root):
+    with folder.writing(root):
         folder.commit(root, manifest)
     folder.settle(root)
-
-
-@contextlib.contextmanager
-def _writing(place: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        # torch.save hides a full disk behind an error about its position in the file.
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, OSError):
-            cause = cause.__context__
-        raise RuntimeError(
-            f"could not write to {place}: {cause or error}. Any earlier checkpoint there is "
-            "intact; make room for a second one beside it, or save somewhere else"
-        ) from error

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 
 from .. import _torch
+from .safetensors_file import Form
 from .values import is_dense
 
 _COPY_BYTES = 256 << 20  # for one file, whose tensors torch's writer keeps until it is finished
@@ -139,6 +140,13 @@ class Store:
 
     def __contains__(self, name: str) -> bool:
         return name in self._metadata.state_dict_metadata
+
+    def form(self, name: str) -> Form | None:
+        """None for what is not a dense tensor."""
+        saved = self._metadata.state_dict_metadata[name]
+        if not isinstance(saved, dcp.TensorStorageMetadata):
+            return None
+        return Form(saved.properties.dtype, list(saved.size))
 
     def read(self, name: str, into: Tensor | None = None) -> Any:
         """A value on the CPU. A dense tensor goes ``into`` the given one, if any."""

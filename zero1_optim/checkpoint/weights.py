@@ -18,13 +18,14 @@ class Weights:
     A tensor with several names (tied weights) is stored under the first.
     """
 
-    def __init__(self, model: nn.Module, params: Parameters) -> None:
+    def __init__(self, model: nn.Module, params: Parameters | None = None) -> None:
+        trained = [] if params is None else params.tensors
         self._model = model
         self._state_dict = model.state_dict(keep_vars=True)
         self._keys = {_plain_name(model, key): key for key in self._state_dict}
         self.values = {name: self._state_dict[key] for name, key in self._keys.items()}
         inside = set(map(id, self.values.values()))
-        outside = [param for param in params.tensors if id(param) not in inside]
+        outside = [param for param in trained if id(param) not in inside]
         self.values.update({f"{_OUTSIDE}.{i}": param for i, param in enumerate(outside)})
 
         first: dict[int, str] = {}
@@ -35,7 +36,7 @@ class Weights:
             self.stored_as[name] = (
                 first.setdefault(id(value), name) if isinstance(value, Tensor) else name
             )
-        self.param_names = [first[id(param)] for param in params.tensors]
+        self.param_names = [first[id(param)] for param in trained]
 
     def shape(self, name: str) -> list[int] | None:
         """None for what may change its form from one save to the next."""
@@ -56,6 +57,11 @@ class Weights:
             else:
                 self.values[name].detach().copy_(value)
         self._model.load_state_dict(self._state_dict)
+
+
+def is_outside(name: str) -> bool:
+    """Whether it names a parameter that only the optimizer holds."""
+    return name.startswith(_OUTSIDE)
 
 
 def _check(name: str, tensor: Tensor) -> None:

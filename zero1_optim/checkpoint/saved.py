@@ -1,0 +1,120 @@
+"""A checkpoint as one process reads it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..engine.engine import Engine
+from ..layout.plan import whole_plan
+from ..update.masters import MASTER
+from ..update.plain_format import Loaded
+from ..update.reshard import reshard
+from ..update.updater import State
+from . import folder, state
+from .manifest import Manifest
+from .safetensors_file import Form
+from .weights import Weights
+
+if TYPE_CHECKING:
+    from .store import Store
+
+
+class Saved:
+    """What ranks do not share comes from the rank ``home``.
+
+    A folder is verified when it is first opened, unless the ranks have shared that work.
+    """
+
+    def __init__(self, root: Path, manifest: Manifest, home: int) -> None:
+        self._data, self.manifest, self._home = root / manifest.data, manifest, home
+        self._stores: dict[Path, Store] = {}
+        self._verified = False
+        self._plan = manifest.plan()
+        self._whole = whole_plan(self._plan.numels)
+        self._shapes = [torch.Size(parameter.shape) for parameter in manifest.parameters]
+
+    def verify(self, rank: int, size: int) -> None:
+        """Checks this rank's share of the files. No rank may read on until all have."""
+        for files in self.manifest.files[rank::size]:
+            folder.verify(self._data, files)
+        self._verified = True
+
+    def stage_optimizer(self, engine: Engine, numbers: dict[int, int]) -> Loaded:
+        params, own = engine.params, engine.layout.parts
+        targets = {was: own[now] for was, now in numbers.items() if now in own}
+        shapes = [params.shapes[now] for now in numbers.values()]
+        parts = reshard(self._plan, self._read_state, targets, shapes)
+        same_dtype = {
+            now
+            for saved, now in zip(self.manifest.parameters, numbers.values())
+            if saved.update_dtype == str(engine.options.update_dtype(params.dtypes[now]))
+        }
+        form, header = engine.local.format(), self._own(self._home).read("optimizer")
+        renumbered = ((numbers[was], part) for was, part in parts)
+        return form.unpack(header, params, form.match(header, params), renumbered, same_dtype)
+
+    def stage_rest(self, weights: Weights) -> tuple[Any, dict[str, Any]]:
+        """``extra``, and the model's values that cannot be read in place."""
+        others = {}
+        for name in weights.values:
+            store, key = self._locate(name)  # an index that cannot be read must fail now
+            if weights.target(name) is None:
+                others[name] = store.read(key)
+        return self._own(self._home).read("extra"), others
+
+    def fill(self, weights: Weights, others: dict[str, Any]) -> None:
+        """Overwrites the model in place: staging it would take a second model's memory."""
+        try:
+            for name in dict.fromkeys(weights.stored_as.values()):
+                if name not in others:
+                    store, key = self._locate(name)
+                    store.read(key, into=weights.target(name))
+            weights.apply(others)
+        except Exception as error:
+            raise RuntimeError(
+                f"the model is only partly loaded from {self._data}, after {type(error).__name__}: "
+                f"{error}; load a checkpoint again before using it"
+            ) from error
+
+    def form(self, name: str) -> Form | None:
+        store, key = self._locate(name)
+        return store.form(key)
+
+    def weight(self, name: str) -> Any:
+        store, key = self._locate(name)
+        return store.read(key)
+
+    def master(self, number: int) -> Tensor | None:
+        """A parameter's master weights, whole, without reading the rest of its state."""
+
+        def read(rank: int, params: list[int]) -> dict[int, State]:
+            entry = state.from_store(self._own(rank), number)
+            return {number: {MASTER: entry[MASTER]} if MASTER in entry else {}}
+
+        targets = {number: self._whole.pieces(number)}
+        return dict(reshard(self._plan, read, targets, self._shapes)).get(number, {}).get(MASTER)
+
+    def _read_state(self, rank: int, params: list[int]) -> dict[int, State]:
+        return {param: state.from_store(self._own(rank), param) for param in params}
+
+    def _locate(self, name: str) -> "tuple[Store, str]":
+        saved = self.manifest.weights[name]
+        if saved.rank is None:
+            return self._own(self._home), f"weights/{saved.stored_as}"
+        return self._open(folder.weights_folder(self._data, saved.rank)), saved.stored_as
+
+    def _own(self, rank: int) -> "Store":
+        return self._open(folder.own_folder(self._data, rank))
+
+    def _open(self, part: Path) -> "Store":
+        from .store import Store  # torch.distributed.checkpoint is slow to import
+
+        if part not in self._stores:
+            for files in [] if self._verified else self.manifest.files:
+                folder.verify(
+                    self._data, {n: f for n, f in files.items() if Path(n).parent.name == part.name}
+                )
+            self._stores[part] = Store(part)
+        return self._stores[part]
