@@ -32,8 +32,9 @@ class Registry:
         self.backward_lock = threading.RLock()  # autograd runs hooks on a thread for each device
 
         self.wrappers: weakref.WeakKeyDictionary[nn.Module, Wrapper] = weakref.WeakKeyDictionary()
-        self.wrapper_hook: RemovableHandle | None = None  # notices DDP wrappers as they are built
-        self.wrapper_is_new = False  # one has been built since any last ran a forward pass
+        self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.notes_modules = False  # as they are built
+        self.collection_is_due = False  # a new optimizer or wrapper may have replaced an old one
 
         self.unconnected: list[Engine] = []  # oldest first, which is the same on every rank
         self.connect_hook: RemovableHandle | None = None  # connects them before a forward pass

@@ -39,6 +39,7 @@ UNSCALE_ = _aten._amp_foreach_non_finite_check_and_unscale_.default
 # Tensor subclasses.
 
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+forbid_data_pointer: Callable[[Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
 
@@ -46,6 +47,28 @@ without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
 def allow_foreach(cls: type) -> None:
     """Lets ``clip_grad_norm_`` pass all gradients of this class in one call."""
     _foreach_utils._foreach_supported_types.append(cls)  # type: ignore[arg-type]
+
+
+def before_use_as_data(prepare: Callable[[Tensor], Tensor]) -> Any:
+    """Calls ``prepare(y)`` at ``x.data = y``, which copies y's pointer without dispatching.
+
+    ``prepare`` returns the tensor whose type ``x`` must fit. It is called for subclasses with
+    ``__torch_dispatch__``, for as long as the result of this function is kept.
+    """
+    check = _aten._has_compatible_shallow_copy_type.default
+
+    @never_compile_callback
+    def kernel(target: Tensor, source: Tensor) -> bool:
+        return check.decompose(target, prepare(source))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def lend_memory(wrapper: Tensor, tensor: Tensor) -> None:
+    with torch._C._DisableTorchDispatch(), torch.no_grad():
+        wrapper.set_(tensor)  # type: ignore[call-overload]
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -357,6 +380,19 @@ def gloo_interface_count(backend: Any) -> int:
 
 
 # DistributedDataParallel and Join.
+
+
+def on_ddp_reducer_made(callback: Callable[[nn.Module], None]) -> None:
+    """Reports each wrapper that is built, copied or unpickled. torch has no hook for all three."""
+    cls: Any = nn.parallel.DistributedDataParallel
+    make = cls._ddp_init_helper
+
+    @functools.wraps(make)
+    def reporting(ddp: nn.Module, *args: Any, **kwargs: Any) -> None:
+        make(ddp, *args, **kwargs)
+        callback(ddp)
+
+    cls._ddp_init_helper = reporting
 
 
 def ddp_parameters(ddp: Any) -> list[Tensor]:

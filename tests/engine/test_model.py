@@ -180,7 +180,7 @@ def test_nothing_is_left_behind(how, grad_sync):
     assert moments and not any(moment() is not None for moment in moments)
     assert not any(p._post_accumulate_grad_hooks for p in job.module.parameters())
     assert not any(m._forward_pre_hooks or m._forward_hooks for m in job.model.modules())
-    assert not nn.modules.module._global_module_registration_hooks
+    assert len(nn.modules.module._global_module_registration_hooks) == 1  # for the process
     job.module.double()
     dist.barrier()  # a peer that exits closes sockets here
 

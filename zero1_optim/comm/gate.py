@@ -182,6 +182,7 @@ class Gate:
 
     def _post(self, point: Point | None, member: int, header: _Header) -> Ticket:
         self._monitor.check()
+        self._monitor.entered += 1
         return Ticket(point, member, header, self.worker.submit(self._combine, header))
 
     def _combine(self, header: _Header) -> _Header:

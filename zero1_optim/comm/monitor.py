@@ -50,12 +50,13 @@ class Monitor:
         self.ranks = dist.get_process_group_ranks(group)  # messages use the global ranks
         self._link, self._rpc = link, rpc
         self._groups = [weakref.ref(group), weakref.ref(dist.group.WORLD or group)]
-        self._passed = 0
+        self.entered = self._passed = 0  # meetings at the gate
         self._baseline = self._started()
         self._waiting: list[str] = []
         self._statuses: dict[int, Status] = {}
         self._asked: set[int] = set()
         rpc.handlers.update(ping=self._on_ping, status=self._on_status, failure=self._on_failure)
+        rpc.services["status"] = lambda sender: contextlib.nullcontext(self.status(sender))
 
     @property
     def timeout_seconds(self) -> float:
@@ -73,9 +74,23 @@ class Monitor:
         """How many of the user's this rank has started since the last meeting."""
         return sum(sum(counts.values()) for counts in self._started_since_gate())
 
-    def is_blocked(self) -> bool:
-        """Whether this rank waits for others, in our code or in a collective of the user's."""
-        return bool(self._waiting) or _blocking_call()[0] is not None
+    def status(self, asker: int) -> Status:
+        """Where this rank is, for a peer that waits for it."""
+        call, group = _blocking_call()
+        return {
+            "entered": self.entered,
+            "passed": self._passed,
+            "waiting": bool(self._waiting),
+            "following": self.following,
+            "started": self._started_since_gate(),
+            "call": call,
+            "with us": call is not None and _has_rank(group, self.ranks[asker]),
+            "inside": [call is not None and group is watched() for watched in self._groups],
+        }
+
+    def is_ahead(self, status: Status) -> bool:
+        """Whether a peer has gone on to a meeting or a collective that this rank has not."""
+        return status["entered"] > self.entered or self.waits_for_us(status)
 
     def check(self) -> None:
         if self.failure is not None:
@@ -227,17 +242,7 @@ class Monitor:
         return [{name: n - then.get(name, 0) for name, n in now.items()} for now, then in pairs]
 
     def _on_ping(self, sender: int) -> None:
-        call, group = _blocking_call()
-        status = {
-            "passed": self._passed,
-            "waiting": bool(self._waiting),
-            "following": self.following,
-            "started": self._started_since_gate(),
-            "call": call,
-            "with us": call is not None and _has_rank(group, self.ranks[sender]),
-            "inside": [call is not None and group is watched() for watched in self._groups],
-        }
-        self._rpc.notify([sender], "status", status=status)
+        self._rpc.notify([sender], "status", status=self.status(sender))
 
     def _on_status(self, sender: int, status: Status) -> None:
         self._statuses[sender] = status

@@ -98,8 +98,8 @@ class Rpc:
         self.sending: tuple[int, float] | None = None
         self._link = link
         self._open = True
-        # gloo drops a send whose work object dies. Few notices to one peer are ever under way.
-        self._sent: dict[int, deque[Posted]] = defaultdict(lambda: deque(maxlen=64))
+        # gloo drops a send whose work object dies, and cannot say which have left without waiting.
+        self._sent: dict[int, deque[Posted]] = defaultdict(deque)
         self._responder = threading.Thread(target=self._respond, name="zero1-answer", daemon=True)
 
     def start(self) -> None:
@@ -111,6 +111,8 @@ class Rpc:
         for peer in peers:
             with contextlib.suppress(PeerLost):
                 self._sent[peer].append(self._link.post(NOTICE_TAG, [(peer, frame)]))
+            if len(self._sent[peer]) > 64:
+                self.worker.submit(self._link.finish, self._sent[peer].popleft())
 
     def request(self, peer: int, service: str, **fields: Any) -> "Future[Any]":
         frame = self._frame("request", {"service": service, **fields})

@@ -209,6 +209,18 @@ def in_order(teams: Iterable[Team]) -> list[Team]:
     return sorted(teams, key=lambda team: (team.monitor.ranks, team.number))
 
 
+def _disown() -> None:
+    for team in list(registry.teams.values()):
+        team.monitor.failure = (
+            "a forked child process cannot reach the other ranks, which hold most of this gradient "
+            "or state; clone() the gradient, or call state_dict(), before the fork"
+        )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
 def _crashing() -> bool:
     error = sys.exc_info()[1]  # set in a child of multiprocessing; a script sets last_value
     if isinstance(error, SystemExit):

@@ -1,7 +1,6 @@
 """Checks that all ranks train the same thing, and says what differs when they do not."""
 
 import dataclasses
-import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,11 +15,6 @@ from ..update.inner import InnerClass
 
 _AWAITED = "the comparison of the ranks' optimizers"
 _SAME_MODEL = "build the same model on every rank, and pass its parameters in the same order"
-
-
-def live_modules() -> list[nn.Module]:
-    """An optimizer is given tensors only; the modules around them are found on the heap."""
-    return [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
 
 
 def find_names(params: Parameters, modules: list[nn.Module]) -> list[str | None]:

@@ -12,7 +12,7 @@ from .._registry import registry
 from ..comm.channel import Channel
 from ..comm.gate import Point
 from ..comm.team import enlist
-from ..gradients import ddp
+from ..gradients import modules
 from ..gradients.round import Reducer, drain
 from ..gradients.stand_in import abandon_gradients, make_gradients_plain
 from ..gradients.store import GradientStore
@@ -46,9 +46,7 @@ class Connection:
     def lay_out(self, params: Parameters, share_from: int | None) -> None:
         engine, channel, old = self._engine, self.channel, self.averager.reducer
         params.check_separate()
-        modules = agreement.live_modules()
-        ddp.adopt(modules)
-        params.names = agreement.find_names(params, modules)
+        params.names = agreement.find_names(params, modules.live_modules())
         first = self.stepper.steps == 0
         agreement.check_setup(channel, engine.inner_class, self._options, params, first)
         layout = Layout.make(params, self._options, engine.partition, channel.topology)

@@ -70,7 +70,7 @@ class Engine:
     # Connecting.
 
     def start(self, connect: bool) -> None:
-        ddp.collect_garbage_optimizers()
+        claims.make_way(self.averager)
         claims.claim(self.averager)
         try:
             if connect and dist.is_initialized():
@@ -186,6 +186,7 @@ class Engine:
             self.averager.check_finished()
             self.notify_join()
             self.connection.stepper.step()
+            ddp.collect_garbage_optimizers()
 
     # Ending.
 

@@ -18,7 +18,7 @@ from ..update.gather import Gather
 from ..update.local_state import LocalState
 from ..update.updater import Updater
 from . import agreement, join
-from .edits import Edits
+from .edits import Edits, is_audited
 
 _UNAVERAGED = 1  # a flag at the gate
 
@@ -62,6 +62,7 @@ class Stepper:
 
     def step(self) -> None:
         while (agreed := self._agree()) is None:
+            self._check_assigned()
             with self._channel.monitor.together(Point.STEP.value):
                 self._averager.finish_round()
         meeting, gradients = agreed
@@ -87,7 +88,7 @@ class Stepper:
         params, channel = self._layout.params, self._channel
         grads = [param.grad for param in params.tensors]
         flags = _UNAVERAGED * self._averager.unaveraged(grads)
-        edited = b"" if "weights" in self._warned else self._edits.flags()
+        edited = b"" if "weights" in self._warned else self._edits.flags(is_audited(self.steps))
         mask = digest(bytes([grad is not None for grad in grads]))
         groups = digest([sorted(g.items()) for g in agreement.show_hyperparameters(params.groups)])
         gradients = self._source().take(grads)
@@ -106,18 +107,34 @@ class Stepper:
             self._complain("groups", agreement.hyperparameter_difference(channel, params.groups))
         if meeting.payload:
             self._edits.compare(meeting.payload, wait=self.steps == 0)
-        if "weights" not in self._warned:
-            self._complain("weights", self._edits.difference())
+        if is_audited(self.steps):
+            self._edits.compare_gradients(wait=self.steps == 0)
+        for topic, difference in self._edits.differences():
+            self._complain(topic, difference)
 
     def _complain(self, topic: str, difference: str | None) -> None:
         """A difference from the start is a mistake; a later one should not end a long job."""
         if difference is not None:
-            if self.steps == 0:
+            if self.steps == 0 and topic != "gradients":
                 raise ValueError(difference)
-            self._warned.add(topic)
-            warnings.warn(
-                f"{difference}. Each piece now follows the rank that owns it", stacklevel=2
+            self._warn(topic, f"{difference}. Each piece now follows the rank that owns it")
+
+    def _check_assigned(self) -> None:
+        """Before the step averages gradients that no synchronized backward pass has."""
+        grads = [param.grad for param in self._layout.params.tensors]
+        if any(type(grad) is torch.Tensor and _torch.version(grad) for grad in grads):
+            self._warn(
+                "assigned",
+                "step() is averaging gradients that were assigned outside autograd, or made under "
+                "no_sync() alone, and have been written in place since. If that was clipping or a "
+                "check for infinities, it saw only this rank's gradients. Average them yourself "
+                'before you clip, and pass grad_sync="external"',
             )
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=2)
 
     def _update(self, gradients: Source, overlap: bool) -> None:
         layout, gate = self._layout, self._channel.gate

@@ -123,7 +123,7 @@ class Averager:
         backward.participants.append(self)
         self._tied.begin(self.hooks.params, self.hooks)
         if self.reducer is None and not self.no_sync:
-            self.owner.prepare()  # connecting also finds the wrappers that were made by copying
+            self.owner.prepare()
         self._wrappers = [(w, w.intent) for w in ddp.wrappers(self.hooks.params)]
         intents = {intent for _, intent in self._wrappers}
         ours, held = self._divide(self._wrappers)
@@ -143,8 +143,9 @@ class Averager:
         self._check_wrappers(team.monitor.ranks)
         self.owner.notify_join()
         if ours:
-            self.hooks.hold_nodes(first)
             self.round, self.phase = self._open(*self._divide(self._wrappers)), Phase.REDUCING
+            tensors = self.hooks.params.values()
+            self.hooks.add_before([p for p in tensors if type(p.grad) is ShardedGradient])
         number = self.params.numbers.get(id(first), -1)
         backward.announce(team, self.reducer.number, self, number)
 
@@ -181,6 +182,7 @@ class Averager:
     def finish_round(self) -> None:
         """Averages outside a backward pass. All ranks call this together."""
         with self.ending_round() as round_:
+            round_.divide_by_all = False  # DDP would not scale these for ranks that have joined
             finish([round_])
 
     @contextlib.contextmanager
@@ -203,6 +205,7 @@ class Averager:
 
     def backward_ended(self) -> None:
         self._tied.end()
+        self.hooks.end_pass()
         if self.phase is not Phase.REDUCED:
             self._note(self._touched, Origin.LOCAL)
         for wrapper, intent in self._wrappers:
@@ -296,15 +299,14 @@ class Averager:
 
 @shortcut(aten.add_.Tensor, aten.add.Tensor)
 def _accumulate(func: Any, grad: Tensor, addend: Any, **options: Any) -> Any:
-    """Autograd is adding to a stand-in. Does what `before_accumulate` will do from now on.
+    """Autograd is adding to a stand-in whose node has no hook: the first of a pass, or a late one.
 
-    A hook on every parameter would cost each pass, though most loops clear their gradients.
+    A lasting hook on every parameter would cost each pass, though most loops clear their gradients.
     """
     param = getattr(_torch.running_node(), "variable", None)
     averager = next((a for a in registry.averagers if id(param) in a.hooks.params), None)
     if averager is None or param is None or param.grad is not grad or options:
         return NotImplemented
-    averager.hooks.add_before(param)
     with torch.set_grad_enabled(func is aten.add.Tensor):  # which autograd uses under create_graph
         averager.before_accumulate(param, None)
     total = torch.zeros_like(param, dtype=grad.dtype) if param.grad is None else param.grad

@@ -5,6 +5,7 @@ That changes only at points which all ranks share, never when a garbage collecto
 
 from typing import TYPE_CHECKING
 
+import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch
@@ -24,7 +25,8 @@ def claim(averager: "Averager") -> None:
     with registry.backward_lock:
         if averager not in registry.averagers:
             registry.averagers.append(averager)
-            ddp.watch()
+            if len(registry.averagers) == 1 and dist.is_initialized():
+                ddp.watch()
         for key in hooks.params.keys() - params.numbers.keys():
             hooks.remove(key)
         new = [p for p in params.tensors if id(p) not in hooks.params]
@@ -38,6 +40,16 @@ def claim(averager: "Averager") -> None:
             else:
                 hooks.add(param)
     sweep()
+
+
+def make_way(averager: "Averager") -> None:
+    """Before a new optimizer claims: one that it replaces must be gone on all ranks or on none."""
+    registry.collection_is_due |= bool(registry.averagers)
+    numbers = averager.params.numbers.keys()
+    # One that loses all of its hooks to the new one does no harm meanwhile.
+    held = [other.hooks.params.keys() for other in registry.averagers]
+    if any(not (keys <= numbers or keys.isdisjoint(numbers)) for keys in held):
+        ddp.collect_garbage_optimizers()
 
 
 def detach(averager: "Averager") -> None:

@@ -17,6 +17,7 @@ from .. import _torch
 from .._registry import registry
 from ..comm.gate import Point
 from ..comm.team import in_order
+from . import modules
 from .backward import Backward
 
 
@@ -124,17 +125,14 @@ class _Absent:
         return getattr(getattr(self._wrapper.ddp(), self._name), name)
 
 
-def watch() -> None:
-    """Starts noticing new wrappers."""
-    if registry.wrapper_hook is None:
-        registry.wrapper_hook = nn.modules.module.register_module_module_registration_hook(_built)
+def _built(ddp: nn.Module) -> None:
+    modules.note(ddp)
+    if registry.averagers and ddp not in registry.wrappers:
+        _notice(ddp)
+        registry.collection_is_due = True
 
 
-@_torch.only_inline  # a forward pass may make modules
-def _built(module: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(module, DistributedDataParallel):
-        _notice(module)
-        registry.wrapper_is_new = True  # a collection now could remove this hook in mid-iteration
+_torch.on_ddp_reducer_made(_built)
 
 
 def taken_over() -> set[int]:
@@ -146,8 +144,12 @@ def taken_over() -> set[int]:
 
 
 def collect_garbage_optimizers() -> None:
-    """One in a reference cycle would go on averaging until each rank happened to collect it."""
-    if any(averager.reducer is not None for averager in registry.averagers):
+    """One in a reference cycle would go on averaging until each rank happened to collect it.
+
+    A collection is slow, so one serves all the optimizers and wrappers built since the last.
+    """
+    due, registry.collection_is_due = registry.collection_is_due, False
+    if due and any(averager.reducer is not None for averager in registry.averagers):
         gc.collect()
 
 
@@ -163,17 +165,17 @@ def _meet_before_rebuild(wrapper: Wrapper) -> None:
         team.gate.meet(Point.DDP_REBUILD)
 
 
-def adopt(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
+def watch() -> None:
+    """Hooks the wrappers that exist. `_built` does so for later ones."""
+    for module in modules.live_modules():
         if "_forward_pre_hooks" in vars(module):
             _notice(module)
 
 
 def unwatch() -> None:
-    handles = [handle for wrapper in list(registry.wrappers.values()) for handle in wrapper.handles]
-    for handle in filter(None, [registry.wrapper_hook, *handles]):
-        handle.remove()
-    registry.wrapper_hook = None
+    for wrapper in list(registry.wrappers.values()):
+        for handle in wrapper.handles:
+            handle.remove()
     registry.wrappers.clear()
 
 
@@ -197,9 +199,7 @@ def _notice(module: nn.Module) -> None:
 
 @_torch.never_compile
 def _before_forward(ddp: Any, args: Any) -> None:
-    if registry.wrapper_is_new:
-        registry.wrapper_is_new = False
-        collect_garbage_optimizers()
+    collect_garbage_optimizers()
     wrapper = registry.wrappers.get(ddp)
     if wrapper is None or wrapper.in_forward or not torch.is_grad_enabled():
         return

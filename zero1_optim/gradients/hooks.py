@@ -23,8 +23,7 @@ class Hooks:
         self.params: dict[int, Tensor] = {}  # by id()
         self._listener = listener
         self._after: dict[int, RemovableHandle] = {}
-        self._before: dict[int, RemovableHandle] = {}
-        self._nodes: dict[int, Any] = {}  # autograd's, which accumulate into p.grad
+        self._before: list[tuple[Any, RemovableHandle]] = []  # a node dies with its last holder
         self._identities: dict[int, int] = {}
 
     def __contains__(self, hook: Any) -> bool:
@@ -38,35 +37,32 @@ class Hooks:
                 self._after[id(param)] = param.register_post_accumulate_grad_hook(hook)
         self._identities[id(param)] = _torch.identity(param)
 
-    def add_before(self, param: Tensor) -> None:
-        """Hooks the node that accumulates into ``p.grad``.
+    def add_before(self, params: list[Tensor]) -> None:
+        """Hooks the nodes that accumulate into ``p.grad``, until `end_pass`.
 
         A hook on the tensor would also fire for torch.autograd.grad, which accumulates nothing.
         """
-        self._remove_before(id(param))
-        node = self._nodes[id(param)] = _node(param)
-        hook = functools.partial(self._listener.before_accumulate, param)
-        self._before[id(param)] = node.register_prehook(hook)
+        params = [param for param in params if param.requires_grad]
+        for param, node in zip(params, _nodes(params)):
+            hook = functools.partial(self._listener.before_accumulate, param)
+            self._before.append((node, node.register_prehook(hook)))
 
-    def hold_nodes(self, sample: Tensor) -> None:
-        """Spares each forward pass making them. A cast or a move replaces them all."""
-        if len(self._nodes) < len(self._after) or self._nodes[id(sample)] is not _node(sample):
-            self._nodes = {key: _node(self.params[key]) for key in self._after}
+    def end_pass(self) -> None:
+        """A node that outlived its pass would keep its parameter from changing shape."""
+        while self._before:
+            self._before.pop()[1].remove()
 
     def reached(self, keys: Sequence[int]) -> bytes:
         """For each parameter, whether the running pass will reach it.
 
         What lies inside a reentrant checkpoint cannot be seen from outside it.
         """
-        keys = [key for key in keys if key in self._after]
-        if keys:
-            self.hold_nodes(self.params[keys[0]])
-        return bytes(map(_torch.will_run, map(self._nodes.__getitem__, keys)))
+        params = list(map(self.params.__getitem__, keys))
+        runs = map(_torch.will_run, _nodes([param for param in params if param.requires_grad]))
+        return bytes([param.requires_grad and next(runs) for param in params])
 
     def remove(self, key: int) -> None:
         del self.params[key], self._identities[key]
-        self._remove_before(key)
-        self._nodes.pop(key, None)
         if key in self._after:
             self._after.pop(key).remove()
 
@@ -76,14 +72,21 @@ class Hooks:
             return None
         return next(p for k, p in self.params.items() if _torch.identity(p) != self._identities[k])
 
-    def _remove_before(self, key: int) -> None:
-        if key in self._before:
-            self._before.pop(key).remove()
+
+def is_watched(param: Tensor, node: Any) -> bool:
+    """Whether a hook of the user's runs when this node has accumulated into ``p.grad``."""
+    return _torch.gradient_hook_count(param) > 1 or bool(_torch.node_hooks(node.register_hook))
 
 
-def _node(param: Tensor) -> Any:
-    with torch.inference_mode(False), torch.enable_grad(), _unfrozen(param):
-        return torch.autograd.graph.get_gradient_edge(param).node
+def watched(params: list[Tensor]) -> set[int]:
+    """By id()."""
+    params = [param for param in params if param.requires_grad]
+    return {id(param) for param, node in zip(params, _nodes(params)) if is_watched(param, node)}
+
+
+def _nodes(params: list[Any]) -> list[Any]:
+    with torch.inference_mode(False), torch.enable_grad():
+        return [param.view_as(param).grad_fn.next_functions[0][0] for param in params]
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..comm.transport.interface import Summand, Transfer
 from ..layout.plan import Bucket
+from .hooks import watched
 from .round import Round
 from .stand_in import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
 from .store import Gradient
@@ -45,9 +46,12 @@ class ReduceScatter(Round):
         carried = set()
         recycle(self.store)
         tensors = self.params.tensors
-        for param, grad in [(p, g) for p in self.ours if (g := tensors[p].grad) is not None]:
+        grads = {p: g for p in self.ours if (g := tensors[p].grad) is not None}
+        whole = watched([tensors[p] for p in grads])  # such a hook expects the sum of all passes
+        for param, grad in grads.items():
             old = unfetched(grad)
-            if old and old.store is self.store and old.param == param and param not in self._held:
+            free = param not in self._held and id(tensors[param]) not in whole
+            if old and old.store is self.store and old.param == param and free:
                 weights[param] = 0.0 if old.zero else float(old.factor)
                 self._stand_ins[param] = grad
                 carried.add(old)

@@ -23,6 +23,7 @@ from ..comm.channel import Channel
 from ..comm.transport.interface import Transfer
 from ..layout.options import Options
 from ..layout.plan import Bucket
+from .hooks import is_watched
 from .pace import Pace, catch_up
 from .store import GradientStore
 
@@ -80,6 +81,7 @@ class Round:
         self.in_flight: deque[tuple[Transfer, int]] = deque()
         self.in_flight_bytes = 0
         self.pace = Pace()
+        self.divide_by_all = reducer.divide_by_all
         self._following, self._held = following, held
         self._sent: set[int] = set()
         self._late: set[int] = set()
@@ -159,7 +161,7 @@ class Round:
             self._streams.add(_torch.stream_of(tensor.get_device()))
         if ready:
             # The user's hooks on this parameter may run after ours, and expect the gradient.
-            pace.postponed = _torch.gradient_hook_count(tensor) > 1
+            pace.postponed = is_watched(tensor, _torch.running_node())
             pace.advance(self, tensor if pace.postponed else None)
 
     def note_if_late(self, param: int) -> None:
@@ -248,7 +250,7 @@ class Round:
             total = self.channel.monitor.wait(self._weights, "the exchange of gradients")
             assert total is not None
             *weights, active = total
-            divisor = self.plan.world_size if self.reducer.divide_by_all else active
+            divisor = self.plan.world_size if self.divide_by_all else active
             self._shares = 1 / divisor, [weight / divisor for weight in weights]
         return self._shares
 

@@ -82,6 +82,13 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
 _torch.allow_foreach(ShardedGradient)
 
 
+@_torch.before_use_as_data
+def _give_memory(tensor: Tensor) -> Tensor:
+    if type(tensor) is ShardedGradient:
+        _torch.lend_memory(tensor, plain(tensor))
+    return plain(tensor)
+
+
 def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = None) -> Any:
     strides = None
     if shape is None and not like.is_contiguous():
@@ -93,6 +100,7 @@ def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = Non
         dtype=like.dtype,
         device=like.device,
     )
+    _torch.forbid_data_pointer(tensor)  # C++ that asks for it gets an error, not a null pointer
     tensor.gradient = gradient
     return tensor
 

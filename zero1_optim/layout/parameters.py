@@ -76,6 +76,8 @@ class Parameters:
             return False
         if now[:-1] != then[:-1] or list(map(_PLACE, _listed(self.groups))) != self._places:
             return True
+        if len(set(now[-1])) < len(set(then[-1])):  # two have been tied through .data
+            return True
         self._fingerprint = now  # only the memory is new
         return False
 

@@ -28,14 +28,15 @@ class _Edits(NamedTuple):
     most: int  # of any one value
     total: int
     collectives: int  # of the user's that it had started when it last asked for the state
-    blocked: bool  # whether it now waits for other ranks, and so is making none
+    reading: bool  # whether it is in state_dict() too
+    blocked: bool = False  # whether it has gone on and waits for the rank that asks
 
 
 class Exposure:
     def __init__(self, state: State) -> None:
         self.begun = False
         self.channel: Channel | None = None
-        self._state = state
+        self._state, self._reading = state, False
         self._before: dict[tuple[int, Any], tuple[int, int]] = {}
         self._collectives = -1  # negative if nobody has asked since the last joint change
 
@@ -61,15 +62,21 @@ class Exposure:
 
     @contextlib.contextmanager
     def serve(self, sender: int) -> Iterator[list[Any]]:
-        yield list(self._edits())
+        assert self.channel is not None
+        status = self.channel.monitor.status(sender)  # first: edits come before what it waits in
+        yield [status, *self._edits()[:-1]]
 
     @contextlib.contextmanager
     def same_edits(self) -> Iterator[None]:
         """Raises unless the peers' state, as it is read inside, has had this rank's edits."""
         assert self.channel is not None
         topology, mine = self.channel.topology, self._edits()
-        before = {r: self._settled(r, mine) for r in topology.sharing if r != topology.rank}
-        yield
+        self._reading = True
+        try:
+            before = {r: self._settled(r, mine) for r in topology.sharing if r != topology.rank}
+            yield
+        finally:
+            self._reading = False
         for rank, theirs in before.items():
             # Edits that came before a collective which this rank has reached are not ahead of it.
             earlier = 0 <= theirs.collectives < self.channel.monitor.collectives()
@@ -89,22 +96,23 @@ class Exposure:
             theirs = self._ask(rank)
             limit = _CATCH_UP_SECONDS if theirs.most < mine.most else _SETTLE_SECONDS
             untouched = mine.collectives < 0 and not mine.most
-            if untouched or theirs.blocked or time.monotonic() > start + limit:
+            beside = theirs.reading and theirs.most >= mine.most
+            if untouched or beside or theirs.blocked or time.monotonic() > start + limit:
                 return theirs
             time.sleep(0.01)
 
     def _ask(self, rank: int) -> _Edits:
         assert self.channel is not None
-        return _Edits(*self.channel.ask(rank, "edits", "its optimizer state"))
+        status, *edits = self.channel.ask(rank, "edits", "its optimizer state")
+        return _Edits(*edits)._replace(blocked=self.channel.monitor.is_ahead(status))
 
     def _edits(self) -> _Edits:
-        blocked = self.channel is not None and self.channel.monitor.is_blocked()
         before, now = self._before, self._snapshot() if self.begun else {}
         counts = [1] * len(before.keys() - now.keys())
         for key, (identity, version) in now.items():
             was, since = before.get(key, (0, 0))
             counts.append(version - since if identity == was else 1)
-        return _Edits(max(counts, default=0), sum(counts), self._collectives, blocked)
+        return _Edits(max(counts, default=0), sum(counts), self._collectives, self._reading)
 
     def _entries(self) -> dict[int, State]:
         return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}

@@ -48,7 +48,7 @@ class Run:
         with torch.inference_mode(False):
             for views in self._views:
                 for view in views.values():
-                    view.data = view.clone()
+                    torch.utils.swap_tensors(view, view.clone())  # with its own version counter
         self._separate = True
         self.forget()
 
