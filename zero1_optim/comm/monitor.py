@@ -115,6 +115,15 @@ class Monitor:
             self.fail(f"{me} failed during {doing} with {type(error).__name__}: {error}")
             raise
 
+    @contextlib.contextmanager
+    def uninterrupted(self, doing: str) -> Iterator[None]:
+        """`together` for work whose own errors are raised on all ranks alike, unlike Ctrl-C."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            with self.together(doing):
+                raise
+
     def wait(
         self,
         future: "Future[T]",

@@ -1,5 +1,6 @@
 """Keeps one ShardedOptimizer in step with the process group and the model as they change."""
 
+import contextlib
 import enum
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,8 +21,8 @@ from ..layout.parameters import Groups, Layout, Parameters
 from ..overlap import Overlap
 from ..update.inner import InnerClass
 from ..update.local_state import LocalState
-from ..update.updater import Plain
-from . import deferred_connect
+from ..update.updater import Plain, Updater
+from . import deferred_connect, interruptions
 from .background_save import after_save, finish_save
 from .connection import Connection
 from .stepper import step_alone
@@ -48,6 +49,7 @@ class Engine:
         self.averager = Averager(self, options)
         self.overlap = Overlap()
         self.status = Status.NEW
+        self.torn: str | None = None  # the error that cut the last step short, in a lone process
         self.connection: Connection | None = None
         self.notify_join: Callable[[], None] = lambda: None
 
@@ -139,11 +141,15 @@ class Engine:
 
     def meet(self, point: Point) -> None:
         self.local.check_divided(point.value)
-        self.prepare()
-        if (channel := self.channel) is not None:
-            channel.gate.meet(point, channel.number)
-        elif self.params.changed():  # which a plain step has no need to know
-            self.lay_out()
+        if point in (Point.LOAD_STATE, Point.LOAD_CHECKPOINT):
+            self.torn = None
+        saving = point is Point.SAVE_CHECKPOINT
+        with interruptions.saving(self) if saving else contextlib.nullcontext():
+            self.prepare()
+            if (channel := self.channel) is not None:
+                channel.gate.meet(point, channel.number)
+            elif self.params.changed():  # which a plain step has no need to know
+                self.lay_out()
 
     def attempt(self, point: Point, action: Callable[[], T]) -> T:
         """Runs an action on every rank, and raises on all of them if it raises on one."""
@@ -171,11 +177,8 @@ class Engine:
         assert updater is not None
         self.local.check_divided(Point.STEP.value)
         updater.keywords = keywords
-        if isinstance(updater, Plain):
-            updater.step()
-        elif self.connection is None:
-            with torch.no_grad():
-                step_alone(self.layout, updater)
+        if self.connection is None:
+            self._step_alone(updater)
         elif registry.backward is not None:
             raise RuntimeError(
                 "step() was called during a backward pass, before the gradients are averaged; "
@@ -187,6 +190,18 @@ class Engine:
             self.notify_join()
             self.connection.stepper.step()
             ddp.collect_garbage_optimizers()
+
+    def _step_alone(self, updater: Updater | Plain) -> None:
+        try:
+            if isinstance(updater, Plain):
+                updater.step()
+            else:
+                with torch.no_grad():
+                    step_alone(self.layout, updater)
+        except BaseException as error:
+            self.torn = type(error).__name__
+            raise
+        self.torn = None
 
     # Ending.
 

@@ -61,15 +61,16 @@ class Stepper:
         self._edits = Edits(self._layout.params, self._channel)
 
     def step(self) -> None:
-        while (agreed := self._agree()) is None:
-            self._check_assigned()
-            with self._channel.monitor.together(Point.STEP.value):
-                self._averager.finish_round()
-        meeting, gradients = agreed
-        self._check(meeting, gradients.stepping)
-        if meeting.followers:
-            join.lead(self._channel, self._layout.params, gradients)
-        self._update(gradients, self._overlap.enabled)
+        with self._channel.monitor.uninterrupted(Point.STEP.value):
+            while (agreed := self._agree()) is None:
+                self._check_assigned()
+                with self._channel.monitor.together(Point.STEP.value):
+                    self._averager.finish_round()
+            meeting, gradients = agreed
+            self._check(meeting, gradients.stepping)
+            if meeting.followers:
+                join.lead(self._channel, self._layout.params, gradients)
+            self._update(gradients, self._overlap.enabled)
 
     def follow(self, meeting: Meeting) -> None:
         """The same phases on a rank that has run out of inputs, under Join."""

@@ -1,0 +1,143 @@
+"""A save from a signal handler or after Ctrl-C holds a whole step, or is refused."""
+
+import random
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.harness import cpu_only, launch, ranks, report
+from tests.reference import rank, size
+from zero1_optim import ShardedOptimizer, load_checkpoint, save_checkpoint
+
+
+def build():
+    """After n steps every weight is -n."""
+    model = nn.ParameterList(nn.Parameter(torch.zeros(3000)) for _ in range(4))
+    return model, ShardedOptimizer(torch.optim.SGD, model.parameters(), lr=1, bucket_cap_mb=0.01)
+
+
+def iteration(model, optimizer):
+    optimizer.zero_grad()
+    loss = sum(param.sum() for param in model)
+    dist.all_reduce(loss.detach())
+    loss.backward()
+    optimizer.step()
+
+
+def at_event(number, action):
+    """Runs an action at one of this thread's calls and returns. Returns their running count."""
+    count = [0]
+
+    def profile(*_):
+        count[0] += 1
+        if count[0] == number:
+            sys.setprofile(None)
+            action()
+
+    sys.setprofile(profile)
+    return count
+
+
+def events_in_an_iteration(model, optimizer):
+    iteration(model, optimizer)
+    count = at_event(-1, None)
+    iteration(model, optimizer)
+    sys.setprofile(None)
+    return count[0]
+
+
+def saved_step(path):
+    model, optimizer = build()
+    load_checkpoint(path, model, optimizer)
+    (step,) = torch.cat(list(model)).unique().tolist()
+    optimizer.close()
+    return -step
+
+
+@pytest.mark.parametrize("tries", [6, pytest.param(150, marks=pytest.mark.slow)])
+@cpu_only
+@ranks(1, 2, timeout=280)
+def test_a_save_from_a_signal_handler(tries, tmp_path):
+    model, optimizer = build()
+    events, outcomes = events_in_an_iteration(model, optimizer), []
+
+    def handler(*_):
+        try:
+            outcomes.append(save_checkpoint(tmp_path, model, optimizer))
+        except RuntimeError as error:
+            assert "Nothing was saved, and any earlier checkpoint is intact" in str(error)
+            outcomes.append(error)
+
+    signal.signal(signal.SIGUSR2, handler)
+    draws = random.Random(rank())
+    moments = [3, [3, events // 2][rank()], [3, events - 200][rank()], events - 60]
+    moments += [draws.randrange(1, events) for _ in range(tries - len(moments))]
+    for step, moment in enumerate(moments, 3):
+        at_event(moment, lambda: signal.raise_signal(signal.SIGUSR2))
+        iteration(model, optimizer)
+        sys.setprofile(None)
+        assert torch.cat(list(model)).eq(-step).all()
+        assert 2 <= saved_step(tmp_path) <= step
+    assert outcomes[0] is None and any(outcomes)
+
+
+@cpu_only
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.slow)])
+def test_a_save_after_ctrl_c(seeds, tmp_path):
+    def job(seed):
+        model, optimizer = build()
+        events = events_in_an_iteration(model, optimizer)
+        save_checkpoint(tmp_path, model, optimizer)
+        # As with a real signal, a rank that waits for an interrupted one is interrupted too.
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        moment = random.Random(seed * size() + rank()).randrange(1, events) if seed else 3
+        try:
+            signal.alarm(1)
+            at_event(moment, lambda: signal.raise_signal(signal.SIGALRM))
+            while True:
+                optimizer.zero_grad()
+                sum(param.sum() for param in model).backward()
+                optimizer.step()
+        except KeyboardInterrupt:
+            sys.setprofile(None)
+            signal.alarm(0)
+            try:
+                return save_checkpoint(tmp_path, model, optimizer) or "saved"
+            except RuntimeError as error:
+                return str(error)
+
+    for seed in seeds:
+        for world in (1, 2):
+            outcomes = launch(world, lambda seed=seed: job(seed))
+            for outcome in outcomes:
+                told = "earlier checkpoint is intact" in str(outcome.value) and seed > 0
+                assert (outcome.value == "saved" or told) and not outcome.hung, report(outcomes)
+            assert saved_step(tmp_path) >= 2
+
+
+@cpu_only
+@ranks(2)
+def test_one_rank_alone_cannot_save_but_can_train_on(tmp_path):
+    model, optimizer = build()
+    if rank() == 1:
+        with pytest.raises(RuntimeError, match="not all of them called save_checkpoint"):
+            save_checkpoint(tmp_path, model, optimizer)
+    dist.barrier()
+    save_checkpoint(tmp_path, model, optimizer)
+    iteration(model, optimizer)
+    assert saved_step(tmp_path) == 0
+
+
+@ranks(2)
+def test_a_signal_between_the_step_and_one_ranks_scheduler(tmp_path):
+    model, optimizer = build()
+    iteration(model, optimizer)
+    optimizer.param_groups[0]["lr"] /= 1 + rank()
+    signal.signal(signal.SIGUSR2, lambda *_: save_checkpoint(tmp_path, model, optimizer))
+    with pytest.raises(RuntimeError, match="different hyperparameters"):
+        signal.raise_signal(signal.SIGUSR2)
+    assert not list(tmp_path.iterdir())
