@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from .checkpoint import export as export_command
 from .demo import command as demo_command
 from .memory import command as estimate_command
 from .run import command as run_command
@@ -11,7 +12,12 @@ from .run import command as run_command
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
-    commands = {"run": run_command, "demo": demo_command, "estimate": estimate_command}
+    commands = {
+        "run": run_command,
+        "demo": demo_command,
+        "estimate": estimate_command,
+        "export": export_command,
+    }
     parser = argparse.ArgumentParser(prog="python -m zero1_optim")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in commands.items():
