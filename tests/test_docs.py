@@ -27,7 +27,7 @@ def code_blocks(text):
 
 
 # These pages need other process groups and models, so they run with their own tests.
-ELSEWHERE = ("frameworks", "parallelism")
+ELSEWHERE = ("frameworks", "migration", "parallelism")
 
 
 @pytest.mark.parametrize(
