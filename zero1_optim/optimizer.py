@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -22,11 +22,14 @@ from .comm.gate import Point
 from .engine.engine import Engine
 from .engine.full_state import full_state
 from .engine.join import FollowHook
+from .engine.methods import find_method
 from .engine.summary import summarise
 from .gradients import claims
 from .layout.options import Options
 from .layout.parameters import Parameters
 from .update.inner import InnerClass, cloned_class, resolve_options
+
+_OPTIONS = {field.name for field in dataclasses.fields(Options)}
 
 
 class ShardedOptimizer(Optimizer, Joinable):
@@ -95,7 +98,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         """
         if isinstance(optimizer, ShardedOptimizer) or not isinstance(optimizer, Optimizer):
             raise TypeError(f"from_optimizer takes a plain torch optimizer, not {type(optimizer)}")
-        unknown = options.keys() - {field.name for field in dataclasses.fields(Options)}
+        unknown = options.keys() - _OPTIONS
         if unknown:
             raise TypeError(
                 f"from_optimizer has no option {', '.join(sorted(unknown))}; hyperparameters come "
@@ -121,6 +124,15 @@ class ShardedOptimizer(Optimizer, Joinable):
         self._engine = Engine(inner_class, options, groups)
         self._engine.start(connect)
         weakref.finalize(self, claims.drop, self._engine.averager).atexit = False
+
+    if not TYPE_CHECKING:  # which would else accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            """A public method of ``base_cls``, such as ``eval``. All ranks call it."""
+            known = not name.startswith("_") and hasattr(self, "_engine")
+            if known and (method := find_method(self._engine, name)):
+                return method
+            return object.__getattribute__(self, name)  # which raises the usual error
 
     @property  # type: ignore[override]
     def param_groups(self) -> list[dict[str, Any]]:
@@ -277,11 +289,12 @@ class ShardedOptimizer(Optimizer, Joinable):
                 "a process group cannot be copied or pickled; save state_dict() instead"
             )
         return {
-            "version": 2,
+            "version": 3,
             "base": (
                 engine.inner_class.cls,
                 engine.inner_class.arguments,
                 engine.inner_class.attributes,
+                engine.inner_class.positional,
             ),
             "options": dataclasses.asdict(engine.options),
             "groups": [
@@ -305,8 +318,9 @@ def _replaced(value: Any, replacement: Any) -> Any:
 class _ForOneClass(ShardedOptimizer):
     _base_cls: type[Optimizer]
 
-    def __init__(self, params: ParamsT, **kw: Any) -> None:
-        super().__init__(self._base_cls, params, **kw)
+    def __init__(self, params: ParamsT, *args: Any, **kw: Any) -> None:
+        options = Options(**{name: kw.pop(name) for name in _OPTIONS & kw.keys()})
+        self._build(InnerClass(self._base_cls, kw, positional=args), options, params)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self._base_cls,), self.__getstate__()
@@ -317,7 +331,7 @@ def _blank(base_cls: type[Optimizer]) -> ShardedOptimizer:
 
 
 class ShardedAdamW(_ForOneClass):
-    """``ShardedOptimizer(torch.optim.AdamW, params, **kw)``."""
+    """``ShardedOptimizer(torch.optim.AdamW, params, **kw)``, with AdamW's positional arguments."""
 
     _base_cls = torch.optim.AdamW
 
@@ -326,7 +340,7 @@ registry.subclasses[torch.optim.AdamW] = ShardedAdamW
 
 
 def sharded(base_cls: type[Optimizer]) -> type[_ForOneClass]:
-    """A subclass of ShardedOptimizer for ``base_cls``, whose constructor is ``(params, **kw)``."""
+    """A subclass of ShardedOptimizer for ``base_cls``, which takes that class's arguments."""
     name = f"Sharded{InnerClass(base_cls, {}).name}"
     if base_cls not in registry.subclasses:
         attributes = {"_base_cls": base_cls, "__module__": __name__}

@@ -1,6 +1,8 @@
 """Nested values as JSON plus raw tensors, so that nothing a peer sends is ever unpickled."""
 
+import base64
 import contextlib
+import io
 from typing import Any
 
 import torch
@@ -52,6 +54,17 @@ def decode(data: Any, tensors: list[Tensor]) -> Any:
     if kind == "dict":
         return {decode(key, []): decode(item, tensors) for key, item in body}
     return _SEQUENCES[kind]([decode(item, tensors) for item in body])
+
+
+def to_text(value: Any) -> str:
+    """For a small value. Only what ``weights_only=True`` allows comes back."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def from_text(text: str) -> Any:
+    return torch.load(io.BytesIO(base64.b64decode(text)), map_location="cpu", weights_only=True)
 
 
 def _dtype(name: str) -> torch.dtype:

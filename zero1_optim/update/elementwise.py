@@ -1,20 +1,23 @@
 """The updater for torch's elementwise optimizers, which may be called on any slice at any time."""
 
+import functools
 import itertools
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..gradients.source import Source
 from ..layout.plan import Bucket
 from .gather import Gather
 from .runs import Run
 from .slots import Slot
-from .updater import Updater
+from .updater import Updater, gradients_of
 
 
 class Elementwise(Updater):
-    def _prepare(self) -> None:
+    def _build(self) -> Optimizer:
         self._stretches = {n: self._make_runs(n, slots) for n, slots in self._by_bucket.items()}
+        return self._inner_class.build(self._grouped(self._slots))
 
     def update(self, buckets: list[Bucket], source: Source, gather: Gather) -> None:
         """Updates what this step has not yet in some buckets."""
@@ -30,7 +33,9 @@ class Elementwise(Updater):
                     slots.update(dict.fromkeys(active))
         if slots:
             self._select(self._grouped(list(slots)))
-            self._run(list(slots), [], source, gather)
+            grads = gradients_of(list(slots), source, copies=False)
+            step = functools.partial(self._step, self.inner, **self.keywords)
+            self._run(list(slots), [], grads, gather, step)
         for run, bucket in runs:  # last, as they work in the packed copy of the bucket
             self._update_run(run, source, gather.packed(bucket))
 
@@ -43,6 +48,13 @@ class Elementwise(Updater):
         for run, _ in itertools.chain(*self._stretches.values()):
             if run is not None:
                 run.separate()
+
+    def _grouped(self, slots: list[Slot]) -> list[list[Tensor]]:
+        members: list[list[Tensor]] = [[] for _ in self._params.groups]
+        for slot in slots:
+            param = slot.piece.param
+            members[self._params.group_of[param]] += [slot.tensor] * self._params.listed[param]
+        return members
 
     def _select(self, members: list[list[Tensor]]) -> None:
         for group, tensors in zip(self._groups, members):

@@ -110,6 +110,10 @@ class LocalState:
 
     def move_to(self, layout: Layout) -> None:
         """Moves the state to its owners under a new layout. All ranks call this together."""
+        if self._channel is not None:
+            channel = self._channel
+            ranks = [channel.monitor.ranks[rank] for rank in channel.topology.sharing]
+            self.inner_class.check_sums(self.groups, ranks)
         dtypes = layout.params.dtypes
         plain = self._channel is None and all(self.options.update_dtype(d) == d for d in dtypes)
         if plain and isinstance(self.updater, Plain):
@@ -124,7 +128,9 @@ class LocalState:
                 self.updater = Plain(self.groups, self.inner_class, self.state)
             else:
                 kind = Elementwise if self.inner_class.elementwise else WholeShard
-                self.updater = kind(layout, self.inner_class, self.options, self.state)
+                self.updater = kind(
+                    layout, self.inner_class, self.options, self.state, self._channel
+                )
                 if self._exposure.begun:
                     self.updater.separate_state()
             if loaded is not None:

@@ -66,6 +66,12 @@ def probe(
     return Coupling.NONE if alone else Coupling.TENSOR
 
 
+def writes_idle(
+    construct: Callable[[Groups], Optimizer], options: dict[str, Any], like: Tensor
+) -> bool:
+    return False
+
+
 def _same(a: Tensor, b: Tensor) -> bool:
     return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 

@@ -23,7 +23,7 @@ class Slot:
     outer: Tensor  # the user's parameter
     whole: bool
     mastered: bool
-    tensor: Tensor
+    tensor: Tensor  # what the class gets: a stand-in, or `outer` itself
     placeholder: Tensor  # its data between steps: the right shape, and no memory
     updated: int = -1
 

@@ -6,12 +6,15 @@ optimizer borrows views of it for one call, so whatever a user does to ``state``
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .. import _torch
+from ..comm.channel import Channel
 from ..gradients.source import Source
 from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, hyperparameters
@@ -26,11 +29,16 @@ from .slots import Slot, make_slots, own_ranges
 class Updater:
     """A step is `begin`, then `update` for each wave of buckets, and then `note_stepped`."""
 
-    copies_gradients = False
-
     def __init__(
-        self, layout: Layout, inner_class: InnerClass, options: Options, state: State
+        self,
+        layout: Layout,
+        inner_class: InnerClass,
+        options: Options,
+        state: State,
+        channel: Channel | None,
     ) -> None:
+        self._inner_class, self._channel = inner_class, channel
+        self._update_dtype = options.update_dtype
         self._layout, self._params, self._state = layout, layout.params, state
         self._by_bucket: dict[int, list[Slot]] = defaultdict(list)
         self._slots: list[Slot] = []
@@ -39,10 +47,10 @@ class Updater:
                 self._slots.append(slot)
                 for bucket in buckets:
                     self._by_bucket[bucket].append(slot)
-        self._prepare()
-        self.inner = inner_class.build(self._grouped(self._slots))
+        self.inner = self._build()
         for slot in self._slots:
-            slot.tensor.data = slot.placeholder
+            if slot.tensor is not slot.outer:
+                slot.tensor.data = slot.placeholder
         self._groups = list(self.inner.param_groups)
         self._step = _torch.bare_step(self.inner)
         self.keywords: dict[str, Any] = {}  # of the running step
@@ -54,8 +62,9 @@ class Updater:
                 self._collect(slot, {})
         self._forget_lent()
 
-    def _prepare(self) -> None:
-        """Runs just before the inner optimizer is built."""
+    def _build(self) -> Optimizer:
+        """Makes the inner optimizer over the slots."""
+        raise NotImplementedError
 
     def begin(self, source: Source, gather: Gather) -> None:
         self._turn += 1
@@ -79,7 +88,15 @@ class Updater:
             if id(param) not in known:
                 self._state[param] = {}
 
-    def _run(self, slots: list[Slot], idle: list[Slot], source: Source, gather: Gather) -> None:
+    def _run(
+        self,
+        slots: list[Slot],
+        idle: list[Slot],
+        grads: Sequence[Tensor | None],
+        gather: Gather,
+        action: Callable[[], Any],
+    ) -> Any:
+        """Lends the slots their weights, gradients and state for one call. Idle ones get state."""
         # Hashing a tensor is a call in Python, so entries are looked up by id.
         entries = {id(key): entry for key, entry in self._state.items()}
         lent = []
@@ -92,21 +109,22 @@ class Updater:
                 lent.append(self._lend(slot))
         targets = own_ranges(slots, gather)
         homes = self._masters(slots, targets)
-        grads = _gradients(slots, source, self.copies_gradients)
         for slot, home, grad in zip(slots, homes, grads):
             slot.tensor.data = home
             slot.tensor.grad = grad
-        self._step(self.inner, **self.keywords)
+        result = action()
         # Some classes assign to p.data, where torch's write in place.
         pairs = zip(homes, [slot.tensor for slot in slots])
         copy_all([(home, new) for home, new in pairs if new.data_ptr() != home.data_ptr()])
         copy_all([(target, home) for target, home in zip(targets, homes) if target is not home])
         results = {id(key): entry for key, entry in self.inner.state.items()}
         for slot, given in zip(slots, lent):
-            if results.get(id(slot.tensor)) is not given:
+            entry = results.get(id(slot.tensor))
+            if entry is not given and (entry or given):
                 self._collect(slot, given)
             slot.tensor.grad, slot.tensor.data, slot.updated = None, slot.placeholder, self._turn
         self._forget_lent()
+        return result
 
     def _masters(self, slots: list[Slot], weights: list[Tensor]) -> list[Tensor]:
         """What the class updates for each slot: its master, brought up to date, or the weights."""
@@ -158,15 +176,8 @@ class Updater:
     def _forget_lent(self) -> None:
         self.inner.state.clear()
 
-    def _grouped(self, slots: list[Slot]) -> list[list[Tensor]]:
-        members: list[list[Tensor]] = [[] for _ in self._params.groups]
-        for slot in slots:
-            param = slot.piece.param
-            members[self._params.group_of[param]] += [slot.tensor] * self._params.listed[param]
-        return members
 
-
-def _gradients(slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
+def gradients_of(slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
     """Each slot's gradient, in its shape and dtype, with any pending factor applied to a copy."""
     grads, casts = [], []
     scaled: dict[tuple[int, bool], tuple[Any, list[int]]] = {}
@@ -201,7 +212,7 @@ class Plain:
     """The user's optimizer as it is, for a process without peers."""
 
     def __init__(self, groups: Groups, inner_class: InnerClass, state: State) -> None:
-        self.inner = inner_class.build([group["params"] for group in groups])
+        self.inner = inner_class.build([group["params"] for group in groups], groups)
         for key, value in self.inner.state.items():
             if not state.get(key):
                 state[key] = value

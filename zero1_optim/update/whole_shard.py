@@ -1,33 +1,149 @@
-"""The updater for any other class. It is called once a step, as it may count its calls."""
+"""The updater for any other class. It is called once a step, as it may count its calls.
+
+Such a class may know a parameter by its identity, so it gets the user's own wherever it updates a
+whole tensor in that tensor's dtype. It may also keep values in its groups, which all ranks need.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from ..gradients.source import Source
 from ..layout.parameters import hyperparameters
+from . import packages
 from .gather import Gather
-from .slots import own_ranges
-from .updater import Updater, extras
+from .group_values import GroupValues
+from .savable import warn_if_unsavable
+from .slots import Slot, own_ranges
+from .updater import Updater, extras, gradients_of
 
 
 class WholeShard(Updater):
-    copies_gradients = True  # the class may keep one, and the next backward overwrites the shard
-
-    def _prepare(self) -> None:
-        """A constructor may copy the weights."""
-        for slot, data in zip(self._slots, own_ranges(self._slots, Gather(self._layout, 0))):
-            slot.tensor.data = data.to(slot.tensor.dtype)
+    def _build(self) -> Optimizer:
+        params = self._params
+        for slot in self._slots:
+            same = getattr(slot.outer, "grad_dtype", None) in (None, slot.outer.dtype)
+            if slot.whole and not slot.mastered and same:
+                slot.tensor = slot.outer
+        self._own = [slot for slot in self._slots if slot.tensor is slot.outer]
+        by_param: dict[int, list[Slot]] = {}
+        for slot in self._slots:
+            by_param.setdefault(id(slot.outer), []).append(slot)
+        found = [
+            [(at, slot) for at, p in enumerate(group["params"]) for slot in by_param.get(id(p), ())]
+            for group in params.groups
+        ]
+        self._positions = [[at for at, _ in pairs] for pairs in found]
+        self.group_values = GroupValues(self._layout, self._channel)
+        self._stepping: list[bool] = []
+        with self._borrowed():
+            # A constructor may copy the weights.
+            for slot, data in zip(self._slots, own_ranges(self._slots, Gather(self._layout, 0))):
+                slot.tensor.data = data.to(slot.tensor.dtype)
+            tensors = [[slot.tensor for _, slot in pairs] for pairs in found]
+            inner = self._inner_class.build(tensors, params.groups, self._positions)
+        me = weakref.proxy(self)  # a cycle would keep the model's memory until it is collected
+        packages.fit(inner, params.groups, self._positions, lambda: me._norms())
+        return inner
 
     def begin(self, source: Source, gather: Gather) -> None:
-        """Lets the class keep values in its groups, and in ``state`` beside the parameters'."""
-        super().begin(source, gather)
-        stepping = source.stepping
+        self._turn += 1
+        self._stepping = stepping = source.stepping
+        if self._inner_class.sums_over_ranks(self._params.groups):
+            self.group_values.check_every_rank_steps(stepping, self._inner_class.name)
+        keywords = {key: self.cut_argument(value) for key, value in self.keywords.items()}
+        updated = self.live() if self._inner_class.writes_idle else [False] * len(stepping)
+        updated = [one or other for one, other in zip(stepping, updated)]
+        self.call(functools.partial(self._step, self.inner, **keywords), updated, source, gather)
+        self.group_values.settle(stepping)
+        source.stepping = updated  # and so they are shared
+        if self._turn == 1:
+            warn_if_unsavable(self._inner_class.name, self._params, self._state)
+
+    def live(self) -> list[bool]:
+        """The parameters that a class may write though they have no gradient."""
+        return [param.requires_grad for param in self._params.tensors]
+
+    def call(
+        self, action: Callable[[], Any], updated: list[bool], source: Source, gather: Gather
+    ) -> Any:
+        """Runs code of the class on the shard. It may write the ``updated`` parameters."""
+        self._before = {}
+        cut = self._lend_groups()
         self.inner.state.update(extras(self._state))
-        active = [slot for slot in self._slots if stepping[slot.piece.param]]
-        idle = [slot for slot in self._slots if not stepping[slot.piece.param]]
-        self._run(active, idle, source, gather)
+        # The class may keep a gradient, and the next backward overwrites the shard.
+        graded = [slot for slot in self._slots if source.stepping[slot.piece.param]]
+        grads = dict(zip(graded, gradients_of(graded, source, copies=True)))
+        active = [slot for slot in self._slots if updated[slot.piece.param]]
+        idle = [slot for slot in self._slots if not updated[slot.piece.param]]
+        with self._borrowed(), self.group_values.watching(self.inner.param_groups):
+            result = self._run(active, idle, list(map(grads.get, active)), gather, action)
         self._state.update(extras(self.inner.state))
-        for outer, inner in zip(self._params.groups, self.inner.param_groups):
-            outer.update(hyperparameters(inner))
+        for outer, inner, keys in zip(self._params.groups, self.inner.param_groups, cut):
+            outer.update({k: v for k, v in hyperparameters(inner).items() if k not in keys})
+        return result
+
+    def cut_argument(self, value: Any) -> Any:
+        """A list with a tensor for each parameter, such as Hessians, is cut to the shard's."""
+        groups = self._params.groups
+        if not (
+            isinstance(value, list | tuple)
+            and len(value) == sum(self._params.listed)
+            and all(isinstance(item, Tensor) for item in value)
+        ):
+            return value
+        cut, start = [], 0
+        for group, positions in zip(groups, self._positions):
+            cut += [value[start + at] for at in positions]
+            start += len(group["params"])
+        if not all(slot.whole for slot in self._slots):
+            raise ValueError('a list with a tensor for each parameter needs partition="tensors"')
+        return cut
+
+    def _lend_groups(self) -> list[dict[str, Any]]:
+        """Gives the inner groups the user's values. Returns the lists that were cut for that."""
+        cuts = []
+        for outer, inner, at in zip(self._params.groups, self.inner.param_groups, self._positions):
+            cuts.append(self._inner_class.cut_lists(outer, at))
+            inner.update(hyperparameters(outer), **cuts[-1])
+        return cuts
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        """The user's parameters come back with their own memory and gradients."""
+        kept = [(slot.placeholder, slot.outer.grad) for slot in self._own]
+        for slot in self._own:
+            slot.placeholder, slot.outer.grad = slot.outer.data, None
+        try:
+            yield
+        finally:
+            for slot, (placeholder, grad) in zip(self._own, kept):
+                slot.outer.data, slot.outer.grad = slot.placeholder, grad
+                slot.placeholder = placeholder
+
+    def _norms(self) -> Tensor:
+        """The norm of each gradient in this step, whoever owns it. All ranks call this together."""
+        params = self._params
+        places = {n: at for at, n in enumerate(n for n, on in enumerate(self._stepping) if on)}
+        grads = {places.get(slot.piece.param): slot.tensor.grad for slot in self._slots}
+        dtype = functools.reduce(torch.promote_types, map(self._update_dtype, set(params.dtypes)))
+        like = torch.empty(0, dtype=dtype.to_real(), device=params.devices[0])
+        mine = {at: grad for at, grad in grads.items() if at is not None and grad is not None}
+        rows = packages.norms_of(mine, len(places), like.to(torch.promote_types(like.dtype, _WIDE)))
+        if self._channel is not None:
+            rows = self._channel.on(like.device).total(rows)
+        return (rows[0] / rows[1]).to(like)  # several ranks may hold copies of a shard
 
     def _forget_lent(self) -> None:
         kept = extras(self.inner.state)
         self.inner.state.clear()
         self.inner.state.update(kept)
+
+
+_WIDE = torch.float32

@@ -1,0 +1,212 @@
+"""What other packages' classes do besides a step: marks, lists, keywords, methods, group values."""
+
+import contextlib
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.harness import cpu_only, launch, ranks, report
+from tests.reference import (
+    Job,
+    assert_replicated,
+    bytes_sent,
+    compare,
+    mlp,
+    rank,
+    train,
+)
+from zero1_optim import ShardedAdamW, ShardedOptimizer, sharded
+
+
+class Particular(torch.optim.Optimizer):
+    """Treats each parameter in its own way, and knows it by all the means there are."""
+
+    slow = set()
+
+    def __init__(self, params, lr=0.05, betas=(1.0, 1.0), rates=None):
+        super().__init__(params, {"lr": lr, "betas": betas, "rates": rates})
+
+    @torch.no_grad()
+    def step(self, closure=None, batch=1, pushes=None):
+        pushes = iter(pushes or [])
+        for group in self.param_groups:
+            count = len(group["params"])
+            lists = [group.get(key) or [1] * count for key in ("param_names", "rates", "scales")]
+            for param, name, rate, scale in zip(group["params"], *lists, strict=True):
+                rate *= 0.1 if id(param) in self.slow else getattr(param, "mark", 1)
+                rate *= scale * group["betas"][1] * (3 if str(name).startswith("2.") else 1)
+                param -= group["lr"] * rate * (param.grad / batch + next(pushes, 0))
+
+
+class Averaging(torch.optim.Optimizer):
+    """Counts steps in each group that has a gradient, and evaluates at an average."""
+
+    def __init__(self, params, lr=0.05):
+        super().__init__(params, {"lr": lr, "training": True})
+
+    def _all(self):
+        return [param for group in self.param_groups for param in group["params"]]
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            if stepping := [param for param in group["params"] if param.grad is not None]:
+                group["count"] = group.get("count", torch.zeros(())) + 1
+            for param in stepping:
+                state = self.state[param]
+                param -= group["lr"] * param.grad / (group["count"] + state.get("curvature", 0))
+                state.setdefault("mean", param.clone()).lerp_(param, 0.5)
+
+    def train(self, mode=True):
+        if self.param_groups[0]["training"] != mode:
+            for param in self._all():
+                if "mean" in (state := self.state[param]):
+                    param.data, state["mean"] = state["mean"], param.data.clone()
+        for group in self.param_groups:
+            group["training"] = mode
+
+    def eval(self):
+        self.train(False)
+
+    @contextlib.contextmanager
+    def averaged(self):
+        self.eval()
+        yield
+        self.train()
+
+    def update_hessian(self):
+        for param in self._all():
+            self.state[param]["curvature"] = 100 * param.grad.square()
+
+    def size(self):
+        return sum(param.numel() for param in self._all())
+
+    def clip(self):
+        for param in self._all():
+            param.grad.clamp_(-1, 1)
+
+    @staticmethod
+    def version():
+        return 7
+
+
+def weights(job):
+    return [param.detach().clone() for param in job.module.parameters()]
+
+
+@ranks(3)
+def test_the_class_knows_each_parameter():
+    def marked(model):
+        Particular.slow, model[4].weight.mark = {id(model[0].weight)}, 2
+        return model.named_parameters()
+
+    def strided():
+        model = mlp()
+        model[0].weight.data = model[0].weight.data.t().contiguous().t()
+        return model
+
+    def in_pairs(model):
+        layers = (model[0], model[2], model[4])
+        return [{"params": m.parameters(), "scales": [1, 5], "betas": [1, 2]} for m in layers]
+
+    def with_keywords(job):
+        for step in range(3):
+            job.opt.zero_grad()
+            job.backward(job.loss(step))
+            grads = [param.grad for param in job.module.parameters()]
+            job.opt.step(batch=4, pushes=[w / 10 for w in weights(job)])
+            assert all(p.grad is grad for p, grad in zip(job.module.parameters(), grads))
+
+    for wrap in (False, True):
+        compare(optimizer={"cls": Particular}, groups=marked, wrap=wrap)
+    job = compare(make_model=strided, optimizer={"cls": Particular}, groups=marked)
+    assert not job.module[0].weight.is_contiguous()
+    Particular.slow = set()
+    compare(with_keywords, optimizer={"cls": Particular, "rates": [1, 2, 3, 4, 5, 6]})
+    for partition in ("tensors", "elements"):
+        compare(optimizer={"cls": Particular}, groups=in_pairs, partition=partition)
+
+
+@ranks(3)
+def test_methods_of_the_class():
+    def loop(job):
+        job.opt.eval()
+        job.opt.train()
+        train(job, between=lambda job, step: job.opt.update_hessian())
+        job.opt.eval()
+        seen = [weights(job), job.opt.param_groups[0]["training"]]
+        job.opt.train(mode=True)
+        with job.opt.averaged():
+            seen.append(weights(job))
+        train(job)
+        return seen, [group["count"] for group in job.opt.state_dict()["param_groups"]]
+
+    def one_tensor_each(model):
+        return [{"params": [param]} for param in model.parameters()]
+
+    compare(loop, optimizer={"cls": Averaging}, wrap=True)
+    compare(loop, optimizer={"cls": Averaging}, groups=one_tensor_each, partition="elements")
+    job = compare(loop, optimizer={"cls": Averaging}, groups=one_tensor_each)
+    with pytest.warns(UserWarning, match=r"size\(\) returned different values"):
+        job.opt.size()
+    with pytest.warns(UserWarning, match=r"clip\(\) changed gradients"):
+        job.opt.clip()
+    with pytest.raises(TypeError, match="unexpected keyword"):
+        job.opt.eval(now=True)
+    with pytest.raises(RuntimeError, match="others called another method"):
+        job.opt.eval() if rank() else job.opt.train()
+    train(job)
+    assert_replicated(job.module)
+
+
+@cpu_only
+@ranks(2)
+def test_methods_with_master_weights_and_their_cost():
+    def wide():
+        return torch.nn.Sequential(torch.nn.Linear(7, 9999), torch.nn.Linear(9999, 7)).bfloat16()
+
+    job = Job(True, wide, False, {"master_dtype": torch.float32})
+    job.opt = job.optimizer(job.module.parameters(), Averaging, lr=0.001)
+    train(job)
+    before, state = weights(job), job.opt.state_dict()["state"]
+    dist.barrier()
+    start = bytes_sent()
+    job.opt.train()
+    assert bytes_sent() - start < 10_000  # nothing was touched, so no weight travels
+    job.opt.eval()
+    assert all(torch.equal(w, state[n]["mean"].bfloat16()) for n, w in enumerate(weights(job)))
+    assert not all(map(torch.equal, weights(job), before))
+    job.opt.train()
+    assert all(map(torch.equal, weights(job), before))
+
+
+@cpu_only
+def test_one_rank_alone_calls_a_method():
+    def body():
+        job = Job(True, mlp, False, {})
+        job.opt = job.optimizer(job.module.parameters(), Averaging)
+        if rank() == 0:
+            job.opt.eval()
+        train(job)
+
+    outcomes = launch(2, body, timeout=30)
+    assert not any(outcome.hung for outcome in outcomes), report(outcomes)
+    assert all("rank 0 in a method of the optimizer's class" in o.output for o in outcomes)
+
+
+def test_only_the_methods_that_the_class_has():
+    optimizer = ShardedOptimizer(Averaging, mlp().parameters())
+    assert hasattr(optimizer, "eval") and optimizer.version() == 7
+    assert not any(hasattr(optimizer, name) for name in ("_all", "first_step", "optimizer"))
+    assert not hasattr(ShardedAdamW(mlp().parameters()), "eval")
+    optimizer.eval()
+    assert optimizer.param_groups[0]["training"] is False
+
+
+def test_positional_arguments():
+    optimizer = ShardedAdamW(mlp().parameters(), 0.3, (0.5, 0.6), eps=1, partition="tensors")
+    for each in (optimizer, pickle.loads(pickle.dumps(optimizer))):
+        assert [each.defaults[key] for key in ("lr", "betas", "eps")] == [0.3, (0.5, 0.6), 1]
+    assert sharded(Averaging)(mlp().parameters(), 0.2).param_groups[0]["lr"] == 0.2
