@@ -28,6 +28,7 @@ from .gradients import claims
 from .layout.options import Options
 from .layout.parameters import Parameters
 from .update.inner import InnerClass, cloned_class, resolve_options
+from .update.wrappers import notice_wrapper
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 
@@ -148,7 +149,9 @@ class ShardedOptimizer(Optimizer, Joinable):
     @property  # type: ignore[override]
     def state(self) -> dict[Any, Any]:
         """For each parameter, the state of the part that this rank owns."""
-        return self._engine.local.expose()
+        state = self._engine.local.expose()
+        notice_wrapper(self, state, sys._getframe(1))
+        return state
 
     @state.setter
     def state(self, state: dict[Any, Any]) -> None:

@@ -21,6 +21,7 @@ from .plain_format import Loaded, PlainFormat
 from .reshard import reshard, with_strides_of
 from .updater import Plain, State, Updater, extras
 from .whole_shard import WholeShard
+from .wrappers import SLOW_WEIGHTS, with_part_of_slow_weights
 
 _AWAITED = "a change of the optimizer's state"
 
@@ -35,6 +36,7 @@ class LocalState:
         self.opened: dict[int, Tensor] | None = None  # inside full_state(), by id()
         self._exposure = Exposure(self.state)
         self._channel: Channel | None = None
+        self._slow_in_parts = False
 
     def serve(self, channel: Channel) -> None:
         self._channel = self._exposure.channel = channel
@@ -61,6 +63,20 @@ class LocalState:
             self._exposure.unmark()
             yield
             self._exposure.mark(self.layout)
+        if self._slow_in_parts:
+            self._gather_slow_weights()
+
+    def _gather_slow_weights(self) -> None:
+        """A wrapper needs them whole on every rank."""
+        assert self._channel is not None
+        self._slow_in_parts, params = False, self.layout.params.tensors
+        entries = self._whole(range(len(params)))
+        slow = {params[n]: entry[SLOW_WEIGHTS] for n, entry in entries if SLOW_WEIGHTS in entry}
+        self._channel.gate.union(b"\0", _AWAITED)  # until no rank needs the parts
+        with self.changing():
+            for param, weights in slow.items():
+                self.state[param][SLOW_WEIGHTS] = torch.empty_like(param).copy_(weights)
+            self._channel.mark(set(self.layout.params.devices))
 
     def check_divided(self, doing: str) -> None:
         if self.opened is not None:
@@ -213,8 +229,10 @@ class LocalState:
         if self._channel is not None:
             params = self.layout.params
             self._channel.mark(set(params.devices))
-            # torch.distributed.checkpoint takes a step on ranks whose state is empty.
-            if any(self._channel.gate.union(bytes([bool(self.state)]), _AWAITED)):
+            slow = any(SLOW_WEIGHTS in self.state.get(param, ()) for param in params.tensors)
+            union = self._channel.gate.union(bytes([bool(self.state), slow]), _AWAITED)
+            self._slow_in_parts = bool(union[1])
+            if union[0]:  # torch.distributed.checkpoint takes a step on ranks whose state is empty
                 self.state.setdefault(params.tensors[0], {})
 
     def _keys(self) -> list[Tensor]:
@@ -227,8 +245,9 @@ class LocalState:
         return [was if id(was) in now or id(new) in old.numbers else new for was, new in pairs]
 
     def entries(self, params: Iterable[int]) -> dict[int, State]:
-        tensors = self._keys()
-        return {param: unmarked(self.state.get(tensors[param], {})) for param in params}
+        tensors, parts = self._keys(), self.layout.parts
+        entries = {param: unmarked(self.state.get(tensors[param], {})) for param in params}
+        return {n: with_part_of_slow_weights(e, parts.get(n, ())) for n, e in entries.items()}
 
     def _read(self, rank: int, params: list[int]) -> Mapping[int, State]:
         if self._channel is None or rank == self.layout.rank:

@@ -27,6 +27,7 @@ class _Run(NamedTuple):
     weights: Tensor  # of the middle tensor
     group: str  # the numbers in the group, where some classes keep their model-wide sums
     calls: int  # of the closure
+    moved_idle: bool
 
 
 def probe(
@@ -69,7 +70,11 @@ def probe(
 def writes_idle(
     construct: Callable[[Groups], Optimizer], options: dict[str, Any], like: Tensor
 ) -> bool:
-    return False
+    """Whether a parameter goes on changing after it has had its last gradient."""
+    generator = torch.Generator().manual_seed(0)
+    data = torch.randn(3, 1 + _STEPS, 8, 6, generator=generator, device="cpu")
+    run = _try(construct, options, data.to("cpu" if like.is_meta else like.device), idle_from=3)
+    return run is not None and run.moved_idle
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -77,7 +82,10 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def _try(
-    construct: Callable[[Groups], Optimizer], options: dict[str, Any], data: Tensor
+    construct: Callable[[Groups], Optimizer],
+    options: dict[str, Any],
+    data: Tensor,
+    idle_from: int = _STEPS + 1,
 ) -> _Run | None:
     """Every run draws the same random numbers, and leaves the generators as they were."""
     python_random = random.getstate()
@@ -86,21 +94,23 @@ def _try(
     try:
         with forked, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _train(construct, options, data)
+            return _train(construct, options, data, idle_from)
     except Exception:
         return None
     finally:
         random.setstate(python_random)
 
 
-def _train(construct: Callable[[Groups], Optimizer], options: dict[str, Any], data: Tensor) -> _Run:
+def _train(
+    construct: Callable[[Groups], Optimizer], options: dict[str, Any], data: Tensor, idle_from: int
+) -> _Run:
     params = [torch.nn.Parameter(series[0].clone()) for series in data]
     optimizer = construct([{**options, "params": params}])
     group = optimizer.param_groups[0]
     if "lr" in group:  # a rate of zero, as in a warm-up, would hide everything
         group["lr"] = (group["lr"] or 1e-3) * 1
     step = _torch.bare_step(optimizer)
-    calls = 0
+    calls, last = 0, params[1].detach()
 
     def closure() -> Tensor:
         nonlocal calls
@@ -111,6 +121,10 @@ def _train(construct: Callable[[Groups], Optimizer], options: dict[str, Any], da
     for index in range(1, 1 + _STEPS):
         for param, series in zip(params, data):
             param.grad = series[index].clone()
+        if index == idle_from:
+            last = params[1].detach().clone()
+        if index >= idle_from:
+            params[1].grad = None
         step(optimizer, **arguments)
     numbers = {k: v for k, v in hyperparameters(group).items() if isinstance(v, float | Tensor)}
-    return _Run(params[1].detach(), repr(numbers), calls)
+    return _Run(params[1].detach(), repr(numbers), calls, not _same(last, params[1]))

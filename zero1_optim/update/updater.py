@@ -24,6 +24,9 @@ from .inner import InnerClass
 from .masters import MASTER, Pairs, copy_all, take_up_edits
 from .runs import State
 from .slots import Slot, make_slots, own_ranges
+from .wrappers import SLOW_WEIGHTS
+
+_NOT_LENT = (MASTER, SLOW_WEIGHTS)
 
 
 class Updater:
@@ -149,7 +152,8 @@ class Updater:
         # Every slice starts from the state as it was before this step.
         before = self._before.setdefault(slot.piece.param, dict(self._state[slot.outer]))
         lent = dict(before)
-        lent.pop(MASTER, None)
+        for key in _NOT_LENT:
+            lent.pop(key, None)
         if not slot.whole:
             shape = self._layout.part_shape(slot.piece.param)
             lent = {key: slot.borrow(value, shape) for key, value in lent.items()}
@@ -160,8 +164,8 @@ class Updater:
     def _collect(self, slot: Slot, lent: State) -> None:
         result, outer = self.inner.state[slot.tensor], slot.outer
         if slot.whole:
-            if slot.mastered and MASTER in self._state[outer]:
-                result[MASTER] = self._state[outer][MASTER]
+            for key in self._state[outer].keys() & _NOT_LENT if slot.mastered else ():
+                result[key] = self._state[outer][key]
             self._state[outer] = result
             return
         state = self._state[outer]

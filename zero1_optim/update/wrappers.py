@@ -1,0 +1,55 @@
+"""Wrappers around a sharded optimizer that reach into its ``state``.
+
+Most keep their own state, and only edit weights alike on every rank. But timm's Lookahead stores
+its slow weights in the wrapped optimizer's entries, and some SAMs take over that dict as their own.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..layout.plan import Piece, part_numel
+from .runs import State
+
+# Every rank holds all of it, and updates leave it alone. It is saved in parts, as other state is.
+SLOW_WEIGHTS = "lookahead_slow_buff"
+
+
+def with_part_of_slow_weights(entry: State, pieces: Sequence[Piece]) -> State:
+    slow = entry.get(SLOW_WEIGHTS)
+    if isinstance(slow, Tensor) and 0 < part_numel(pieces) < slow.numel():
+        flat = slow.reshape(-1)
+        return entry | {SLOW_WEIGHTS: torch.cat([flat[p.start : p.stop] for p in pieces])}
+    return entry
+
+
+def notice_wrapper(optimizer: Optimizer, state: State, reader: FrameType) -> None:
+    """A wrapper whose constructor takes ``state`` would save one rank's part of it as the whole."""
+    wrapper = reader.f_locals.get("self") if reader.f_code.co_name == "__init__" else None
+    if not isinstance(wrapper, Optimizer) or wrapper is optimizer:
+        return
+    loading = False
+
+    def save(wrapper: Optimizer, state_dict: dict[str, Any]) -> None:
+        if wrapper.state is state:
+            state_dict["state"] = optimizer.state_dict()["state"]
+
+    def load(wrapper: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        nonlocal loading
+        if loading := wrapper.state is state:
+            optimizer.load_state_dict(state_dict)
+        return {**state_dict, "state": {}} if loading else state_dict
+
+    def share_again(wrapper: Optimizer) -> None:
+        if loading:
+            wrapper.state, wrapper.param_groups = optimizer.state, optimizer.param_groups
+
+    with contextlib.suppress(AttributeError):  # without Optimizer's hooks it saves in its own way
+        wrapper.register_state_dict_post_hook(save, prepend=True)
+        wrapper.register_load_state_dict_pre_hook(load)
+        wrapper.register_load_state_dict_post_hook(share_again, prepend=True)
