@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
 import io
 import math
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -138,6 +140,20 @@ def test_one_rank_reads_while_the_others_wait_or_run_ahead(setup):
         return seen
 
     compare(loop, **setup)
+
+
+@ranks(2)
+def test_a_fetched_gradient_is_freed_without_a_collection():
+    def loop(job):
+        gc.disable()
+        job.backward(job.loss(0))
+        weight = job.module[0].weight
+        memory = weakref.ref(weight.grad.clamp_(-0.01, 0.01).untyped_storage())
+        job.opt.step()
+        job.opt.zero_grad()
+        assert memory() is None
+
+    compare(loop)
 
 
 @ranks(2)

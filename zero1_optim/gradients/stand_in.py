@@ -202,18 +202,20 @@ def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         raise RuntimeError(f"{func} cannot reshape a sharded gradient in place; clone() it first")
     fetch(leaves([args, list(kwargs.values())]))
     originals: dict[int, Tensor] = {}
-
-    def unwrap(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(unwrap, value))
-        if isinstance(value, ShardedGradient):
-            originals[id(full := plain(value))] = value
-            return full
-        return value
-
-    args, kwargs = unwrap(args), {key: unwrap(value) for key, value in kwargs.items()}
+    args = _unwrap(args, originals)
+    kwargs = {key: _unwrap(value, originals) for key, value in kwargs.items()}
     result = func(*args, **kwargs)
     return originals.get(id(result), result)  # an in-place operation returns its argument
+
+
+def _unwrap(value: Any, originals: dict[int, Tensor]) -> Any:
+    """As a closure it would be a reference cycle, and keep whole gradients until a collection."""
+    if isinstance(value, list | tuple):
+        return type(value)([_unwrap(item, originals) for item in value])
+    if isinstance(value, ShardedGradient):
+        originals[id(full := plain(value))] = value
+        return full
+    return value
 
 
 # Shortcuts. Each returns NotImplemented for arguments that need the data.
