@@ -161,10 +161,11 @@ def check_experts(page, norms, steps=STEPS):
 def test_experts():
     warnings.simplefilter("error", UserWarning)
     fetched = count_fetches()
-    for wrap, grad_sync in [(False, "auto")]:
+    for wrap, grad_sync in [(False, "auto"), (True, "auto"), (True, "reduce_scatter")]:
         page = Page({"grad_sync": grad_sync})
         check_experts(page, train_experts(page, range(STEPS), wrap))
         assert not fetched
+        assert "DistributedDataParallel" not in [*page["optimizers"].values()][1].summary()
         page.close()
 
 
@@ -263,6 +264,7 @@ def test_pipelines():
             check_pipeline(page, norms)
 
 
+@pytest.mark.slow
 @cpu_only
 @ranks(4)
 def test_pipeline_stages_in_ddp():
@@ -271,6 +273,7 @@ def test_pipeline_stages_in_ddp():
         check_pipeline(page, train_pipeline(page, loops[0]))
 
 
+@pytest.mark.slow
 @cpu_only
 @pytest.mark.skipif(sys.platform != "linux", reason="counts bytes in /proc")
 @ranks(4)
@@ -314,7 +317,13 @@ def test_zero_bubble_schedules():
         train_pipeline(page, loops[0])
         check_pipeline(page, None, max_norm=1e9)
 
+        page, loops = build_zero_bubble(schedule, placement)
+        with pytest.warns(UserWarning, match="If that was clipping|Clip only gradients that have"):
+            train_pipeline(page, loops[0], range(1))
+        page.close()
 
+
+@pytest.mark.slow
 @cpu_only
 def test_a_pipeline_resumes_with_another_number_of_replicas(tmp_path):
     def job(start, stop):

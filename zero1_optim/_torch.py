@@ -406,8 +406,18 @@ def ddp_parameters(ddp: Any) -> list[Tensor]:
 
 
 def ddp_ignored_parameters(ddp: Any) -> list[Tensor]:
-    names = set(getattr(ddp.module, "_ddp_params_and_buffers_to_ignore", ()))
-    return [p for name, p in ddp.module.named_parameters() if name in names]
+    return named_for_ddp_to_ignore(ddp.module)
+
+
+def named_for_ddp_to_ignore(module: nn.Module) -> list[Tensor]:
+    """Those that a wrapper around the module leaves alone, whether or not there is one yet."""
+    names = set(vars(module).get("_ddp_params_and_buffers_to_ignore", ()))
+    return [p for name, p in module.named_parameters() if name in names] if names else []
+
+
+def marked_for_ddp_to_ignore(param: Tensor) -> bool:
+    """torch's own setter leaves this mark too, but a plain assignment of the names does not."""
+    return getattr(param, "_ddp_ignored", False)
 
 
 def ddp_reduces_in_its_own_way(ddp: Any) -> bool:

@@ -1,6 +1,7 @@
 """Beside DistributedDataParallel: who averages what, and how many bytes travel."""
 
 import functools
+import itertools
 import sys
 
 import pytest
@@ -14,6 +15,7 @@ from tests.harness import cpu_only, ranks
 from tests.reference import (
     SGD,
     Job,
+    assert_same,
     average_by_hand,
     batch,
     bytes_sent,
@@ -156,6 +158,7 @@ def test_ddp_on_another_process_group():
 
 @ranks(2)
 def test_a_parameter_that_ddp_ignores_is_refused():
+    torch.manual_seed(0)  # so it is equal on all ranks, as yet
     module = mlp()
     DDP._set_params_and_buffers_to_ignore_for_model(module, ["0.bias"])
     model = DDP(module)
@@ -163,6 +166,55 @@ def test_a_parameter_that_ddp_ignores_is_refused():
     with pytest.raises(ValueError, match=r"told to ignore parameter 1 .*give it to a plain"):
         model(batch(0)).sum().backward()
     del optimizer
+
+
+@ranks(2, simulated=True)
+def test_parameters_that_ddp_ignores_are_never_overwritten():
+    def by_assignment(module, names):
+        module._ddp_params_and_buffers_to_ignore = names
+
+    def build(module):
+        ShardedAdamW(module.parameters())
+
+    def add(module):
+        ShardedAdamW(module[2:].parameters()).add_param_group({"params": module[0].parameters()})
+
+    markers = DDP._set_params_and_buffers_to_ignore_for_model, by_assignment
+    for mark, wrap, frozen, hold in itertools.product(markers, (0, 1), (0, 1), (build, add)):
+        torch.manual_seed(rank())
+        module = mlp()
+        own = module[0].bias.requires_grad_(not frozen).detach().clone()
+        mark(module, ["0.bias"])
+        model = DDP(module) if wrap else module
+        with pytest.raises(ValueError, match=r"ignore .*\(.*0.bias\), which differs between ranks"):
+            hold(module)
+        assert torch.equal(module[0].bias, own)
+        del model
+
+
+@ranks(4)
+def test_an_optimizer_over_the_replicas_of_what_ddp_ignores():
+    """It follows the wrapper's no_sync(), also where the other optimizer is a plain one."""
+    pair = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank() % 2]
+    seen = []
+    for make in (torch.optim.AdamW, functools.partial(ShardedAdamW, process_group=pair)):
+        torch.manual_seed(rank() % 2)
+        module = mlp()
+        DDP._set_params_and_buffers_to_ignore_for_model(module, ["2.weight"])
+        expert = module[2].weight
+        optimizer, model, reads = make([expert]), DDP(module), []
+        for step in range(3):
+            with model.no_sync():
+                model(batch(step + 9)).sum().backward()
+            reads.append(expert.grad.clone())
+            model(batch(step)).sum().backward()
+            if make is torch.optim.AdamW:
+                average_by_hand([expert], pair)
+            reads.append(expert.grad.clone())
+            optimizer.step()
+            model.zero_grad()
+        seen.append((reads, expert.detach()))
+    assert_same(*seen, tol=1e-5)
 
 
 @cpu_only

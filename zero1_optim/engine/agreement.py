@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..comm.channel import Channel
+from ..gradients.averager import IGNORED_REMEDY
 from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters, hyperparameters
 from ..update.inner import InnerClass
+from .edits import checksum
 
 _AWAITED = "the comparison of the ranks' optimizers"
 _SAME_MODEL = "build the same model on every rank, and pass its parameters in the same order"
@@ -75,6 +77,31 @@ def check_setup(
         for rank, other in enumerate(others, 1):
             for what, theirs, ours, remedy in _differences(other, first):
                 raise ValueError(_sentence(channel, rank, what, theirs, ours, remedy))
+
+
+def check_ignored(
+    channel: Channel, params: Parameters, modules: list[nn.Module], first: int
+) -> None:
+    """Before rank 0's weights are copied, from one parameter on. All ranks call this together.
+
+    DDP copies none that it is told to ignore, so those must be equal already.
+    """
+    holders = modules + [child for module in modules for child in _torch.child_modules(module)]
+    named = {id(p) for m in holders if m is not None for p in _torch.named_for_ddp_to_ignore(m)}
+    mine = {
+        str(number): int(checksum(p))
+        for number, p in enumerate(params.tensors[first:], first)
+        if (id(p) in named or _torch.marked_for_ddp_to_ignore(p)) and not p.is_meta
+    }
+    if not channel.gate.same(mine, _AWAITED):
+        zeroth, *others = channel.gate.share(mine, _AWAITED)
+        for rank, other in enumerate(others, 1):
+            for number, _ in sorted(other.items() ^ zeroth.items()):
+                raise ValueError(
+                    f"DistributedDataParallel was told to ignore {params.label(int(number))}, "
+                    f"which differs between {channel.monitor.name([0, rank])}, and a sharded "
+                    f"parameter cannot. No weight has been changed; {IGNORED_REMEDY}"
+                )
 
 
 def hyperparameter_difference(channel: Channel, groups: Groups) -> str | None:

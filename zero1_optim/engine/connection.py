@@ -46,9 +46,12 @@ class Connection:
     def lay_out(self, params: Parameters, share_from: int | None) -> None:
         engine, channel, old = self._engine, self.channel, self.averager.reducer
         params.check_separate()
-        params.names = agreement.find_names(params, modules.live_modules())
+        live = modules.live_modules()
+        params.names = agreement.find_names(params, live)
         first = self.stepper.steps == 0
         agreement.check_setup(channel, engine.inner_class, self._options, params, first)
+        if share_from is not None:
+            agreement.check_ignored(channel, params, live, share_from)
         layout = Layout.make(params, self._options, engine.partition, channel.topology)
         with channel.monitor.together("the planning of the shards"):
             self._fetch_gradients()

@@ -54,7 +54,7 @@ class Edits:
         for device in dict.fromkeys([params.devices[number] for number in flagged]):
             numbers = [number for number in flagged if params.devices[number] == device]
             sums = torch.zeros(self._channel.size, len(numbers), dtype=torch.int64, device=device)
-            sums[self._channel.rank] = torch.stack([_checksum(params.tensors[n]) for n in numbers])
+            sums[self._channel.rank] = torch.stack([checksum(params.tensors[n]) for n in numbers])
             sums = self._channel.on(device).total(sums)
             differing = (sums != sums[0]).view(-1)
             self._await("weights", functools.partial(self._of_weights, numbers), differing, wait)
@@ -110,7 +110,7 @@ class Edits:
         )
 
 
-def _checksum(param: Tensor) -> Tensor:
+def checksum(param: Tensor) -> Tensor:
     """Integer sums wrap around, and are the same in any order."""
     flat = param.detach().reshape(-1).contiguous()
     dtype = _INTEGERS.get(flat.element_size(), torch.int32)

@@ -24,6 +24,11 @@ from .stand_in import ShardedGradient, aten, make_plain, plain, shortcut, unfetc
 from .store import UNFINISHED
 from .tied_embeddings import TiedEmbeddings
 
+IGNORED_REMEDY = (
+    "give it to a plain optimizer, or to a sharded one whose process_group is just the ranks "
+    "that hold equal copies of it"
+)
+
 
 class Owner(Protocol):
     """The engine, as its averager sees it."""
@@ -209,7 +214,7 @@ class Averager:
         if self.phase is not Phase.REDUCED:
             self._note(self._touched, Origin.LOCAL)
         for wrapper, intent in self._wrappers:
-            if not wrapper.covered.isdisjoint(self._touched):
+            if wrapper.holds_any(self._touched):
                 wrapper.backward_ended()
                 if intent is Intent.DDP:
                     self._note(wrapper.covered, Origin.AVERAGED)
@@ -248,20 +253,21 @@ class Averager:
         params = self.params
         external = self.options.grad_sync == "external"
         for wrapper, _ in self._wrappers:
-            if set(wrapper.ranks) != set(ranks) and not (
-                external and set(wrapper.ranks) > set(ranks)
-            ):
+            theirs, ours = set(wrapper.ranks), set(ranks)
+            fits = theirs == ours or (external and theirs > ours)
+            if not (fits or wrapper.covered.isdisjoint(params.numbers)):
                 raise ValueError(
                     f"DistributedDataParallel averages over {name_ranks(wrapper.ranks)} but the "
                     f"optimizer is sharded over {name_ranks(ranks)}; give both the same "
                     'process_group, or pass grad_sync="external" to shard within part of DDP\'s'
                 )
-            for key in wrapper.ignored & params.numbers.keys():
+            # Over other ranks than DDP's, as for experts, the user has named the replicas.
+            for key in wrapper.ignored & params.numbers.keys() if theirs == ours else ():
                 if params.tensors[params.numbers[key]].requires_grad:
                     raise ValueError(
                         f"DistributedDataParallel was told to ignore "
                         f"{params.label(params.numbers[key])}, so it may differ between ranks, "
-                        "which a sharded parameter cannot; give it to a plain optimizer"
+                        f"which a sharded parameter cannot; {IGNORED_REMEDY}"
                     )
 
     # A step.
@@ -288,7 +294,8 @@ class Averager:
     def describe(self) -> str:
         """The mode in force."""
         mode = self.options.grad_sync
-        wrappers = ddp.wrappers(self.hooks.params)
+        keys = self.hooks.params
+        wrappers = [w for w in ddp.wrappers(keys) if not w.covered.isdisjoint(keys)]
         if mode == "external" or not wrappers:
             return "reduce_scatter" if mode == "auto" else mode
         obstacles = [wrapper.obstacle(ddp.taken_over()) for wrapper in wrappers]

@@ -69,6 +69,9 @@ class Wrapper:
             self._found_customised = _torch.ddp_reduces_in_its_own_way(ddp)
         return self._found_customised
 
+    def holds_any(self, keys: Iterable[int]) -> bool:
+        return not (self.covered.isdisjoint(keys) and self.ignored.isdisjoint(keys))
+
     def obstacle(self, taking: set[int]) -> str | None:
         """Why the reduction must stay with DDP, given the parameters that optimizers would take."""
         if not self.covered <= taking:
@@ -184,8 +187,7 @@ def wrappers(params: Iterable[int]) -> list[Wrapper]:
     return [
         wrapper
         for ddp, wrapper in list(registry.wrappers.items())
-        if hasattr(ddp, "reducer")
-        and not (wrapper.covered.isdisjoint(params) and wrapper.ignored.isdisjoint(params))
+        if hasattr(ddp, "reducer") and wrapper.holds_any(params)
     ]
 
 
