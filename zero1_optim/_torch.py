@@ -6,7 +6,7 @@ import gc
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -300,7 +300,8 @@ def operations_started(reference: "weakref.ref[dist.ProcessGroup]") -> dict[str,
     return counts
 
 
-BackendMaker = Callable[[dist.Store, timedelta, str], Any]  # also takes a name for logs
+# It takes the members' ranks in the group, and last a name for logs.
+BackendMaker = Callable[[dist.Store, Sequence[int], timedelta, str], Any]
 
 
 def backend_maker(group: dist.ProcessGroup, device: torch.device) -> BackendMaker | None:
@@ -311,7 +312,9 @@ def backend_maker(group: dist.ProcessGroup, device: torch.device) -> BackendMake
     plugin = dist.Backend._plugins.get(str(name).upper())
     if plugin is None or plugin.extended_api:
         return None
-    return lambda store, timeout, _: plugin.creator_fn(store, group.rank(), group.size(), timeout)
+    return lambda store, members, timeout, _: plugin.creator_fn(
+        store, members.index(group.rank()), len(members), timeout
+    )
 
 
 def backend_settings(group: dist.ProcessGroup, device: torch.device) -> dict[str, Any]:
@@ -337,15 +340,20 @@ def nccl_options(settings: dict[str, Any]) -> Any:
 
 
 def _private_nccl(
-    group: dist.ProcessGroup, device: torch.device, store: dist.Store, timeout: timedelta, name: str
+    group: dist.ProcessGroup,
+    device: torch.device,
+    store: dist.Store,
+    members: Sequence[int],
+    timeout: timedelta,
+    name: str,
 ) -> Any:
     cls: Any = dist.ProcessGroupNCCL
     options = nccl_options(backend_settings(group, device))
-    options.global_ranks_in_group = dist.get_process_group_ranks(group)
+    options.global_ranks_in_group = [dist.get_global_rank(group, member) for member in members]
     options._timeout, options.group_name = timeout, f"{options.global_ranks_in_group}/{name}"
     bound = {"device_id": device} if "device_id" in cls.__init__.__doc__ else {}
     with torch.cuda.device(device):
-        backend = cls(store, group.rank(), group.size(), options, **bound)
+        backend = cls(store, members.index(group.rank()), len(members), options, **bound)
         backend.eager_connect_single_device(device)
     return backend
 
@@ -364,6 +372,10 @@ def single_tensor_collectives(backend: Any) -> tuple[Callable[..., Any], Callabl
     )
 
 
+def has_accelerator_backend(group: dist.ProcessGroup) -> bool:
+    return any(backend_name(group, device) != "gloo" for device in group._device_types)
+
+
 def has_gloo(group: dist.ProcessGroup) -> bool:
     return any(backend_name(group, device) == "gloo" for device in group._device_types)
 
@@ -373,6 +385,14 @@ def gloo_at(address: str, store: dist.Store, rank: int, size: int, timeout: time
     options = cls._Options()
     options._devices, options._timeout = [cls.create_device(hostname=address)], timeout
     return cls(store, rank, size, options)
+
+
+def gloo_pair(like: Any, store: dist.Store, rank: int, timeout: timedelta) -> Any:
+    """Two ranks that only send and receive, through the listener and the thread of ``like``."""
+    cls: Any = dist.ProcessGroupGloo
+    options = cls._Options()
+    options._devices, options._timeout, options._threads = like.options._devices, timeout, 0
+    return cls(store, rank, 2, options)
 
 
 def gloo_interface_count(backend: Any) -> int:

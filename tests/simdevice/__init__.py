@@ -132,6 +132,7 @@ def _device_module():
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        manual_seed=lambda seed: None,
         manual_seed_all=lambda seed: None,
         _is_in_bad_fork=lambda: False,
     )

@@ -144,6 +144,11 @@ def _resolve(host: str) -> Iterator[tuple[int, str]]:
             yield family, str(address[0])
 
 
+def node_name() -> str:
+    """torchrun's node rank counts too, as one host may run several of its agents."""
+    return f"{_machine()} {os.environ.get('GROUP_RANK', '').strip()}"
+
+
 def _machine() -> str:
     """Hosts that were made from one image may share a name."""
     boot = Path("/proc/sys/kernel/random/boot_id")

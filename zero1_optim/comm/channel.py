@@ -1,6 +1,7 @@
 """One optimizer's line to the other ranks: its transports, and its share of the team's services."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -10,10 +11,13 @@ import torch.distributed as dist
 
 from .. import _torch
 from ..layout.topology import Topology
+from .address import node_name
+from .gate import digest
 from .link import FIRST_MEMBER_TAG, Worker
 from .malloc import retain_freed_buckets
 from .rpc import Service
 from .team import Team
+from .transport.hybrid import HybridNative, HybridPairwise
 from .transport.interface import Transport, nothing
 from .transport.native import Native
 from .transport.pairwise import Pairwise
@@ -33,47 +37,83 @@ class Channel:
         self.topology = Topology.flat(self.rank, self.size)
         self._copier, self._services = team.rpc.copier, team.rpc.services
         self._worker, self._timeout = Worker("buckets"), timeout
-        self._tag = FIRST_MEMBER_TAG + 3 * number
-        self._pairwise = Pairwise(team, self._worker, self._tag + 1)
-        self._native: dict[str, Native] = {}
+        self._tag = FIRST_MEMBER_TAG + 4 * number
+        self._pairwise: Pairwise | None = None
+        self._transports: dict[str, Transport] = {}  # by the kind of device
+        self._whole: dict[str, Native] = {}  # over all ranks
 
     @property
     def following(self) -> bool:
         """Whether this rank has run out of inputs, under Join."""
         return self.monitor.following
 
+    def divide(self, shard_size: int | str | None) -> None:
+        """Forms the shard groups. All ranks call this together, before `connect`."""
+        if shard_size == "node":
+            nodes = self.gate.share(digest(node_name()), "the comparison of the ranks' nodes")
+            self.topology = Topology.of_nodes(self.rank, nodes)
+        elif shard_size is not None:
+            self.topology = Topology.of_size(self.rank, self.size, int(shard_size))
+
     def connect(self, group: dist.ProcessGroup, device: torch.device, all_reduce: bool) -> None:
         """Makes what a device's tensors need. All ranks call this together."""
-        if device.type == "cpu":
-            retain_freed_buckets()
-        if device.type in self._native or (device.type in PAIRWISE_DEVICES and not all_reduce):
+        kind, team, topology = device.type, self.team, self.topology
+        if kind in self._transports:
             return
-        name = "gloo" if device.type == "cpu" else _torch.backend_name(group, device)
+        name = "gloo" if kind == "cpu" else _torch.backend_name(group, device)
         if name is None:
             raise RuntimeError(
-                f"the process group has no backend for parameters on {device.type}; create it "
-                "with one, or move the model"
+                f"the process group has no backend for parameters on {kind}; create it with one, "
+                "or move the model"
             )
-        if name == "gloo":
-            store = dist.PrefixStore(f"{self.number}/{device.type}", self.team.store)
-            backend = self.team.link.another_gloo(store, self._timeout)
-        else:
-            backend = self.team.communicators.backend(group, device, self._timeout)
+        waiter, hybrid = self._worker if name == "gloo" else None, len(topology.groups) > 1
+        backend = functools.partial(self._backend, group, device, name)
         self._copier.connect(device)
-        waiter = self._worker if name == "gloo" else None
-        self._native[device.type] = Native(self.team, backend, name, waiter)
+        if kind == "cpu":
+            retain_freed_buckets()
+            self._mesh = team.mesh(self._timeout)
+        if all_reduce or not (hybrid or kind in PAIRWISE_DEVICES):
+            self._whole[kind] = Native(team, backend([range(self.size)]), name, waiter)
+        if kind in PAIRWISE_DEVICES:
+            rest = self._worker, self._tag + 1
+            self._transports[kind] = self._pairwise = (
+                HybridPairwise(team, self._mesh, topology, *rest)
+                if hybrid
+                else Pairwise(team, self._mesh, topology.sharing, *rest)
+            )
+        elif hybrid:
+            within, across = backend(topology.groups), backend(list(zip(*topology.groups)))
+            self._transports[kind] = HybridNative(team, within, across, name, waiter)
+        else:
+            self._transports[kind] = self._whole[kind]
+
+    def _backend(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        name: str,
+        parts: Sequence[Sequence[int]],
+    ) -> Any:
+        if name != "gloo":
+            return self.team.communicators.backend(group, device, self._timeout, parts)
+        members = next(part for part in parts if self.rank in part)
+        store = dist.PrefixStore(f"{self.number}/{device.type}/{members}", self.team.store)
+        return self.team.link.another_gloo(store, self._timeout, members)
 
     def on(self, device: torch.device) -> Transport:
-        return self._pairwise if device.type in PAIRWISE_DEVICES else self._native[device.type]
+        return self._transports[device.type]
 
     def native(self, device: torch.device) -> Native:
-        return self._native[device.type]
+        return self._whole[device.type]
 
-    def broadcaster(self, device: torch.device) -> Native:
-        """gloo's broadcast forwards along a tree, where the pairwise exchange would not."""
-        if device.type == "cpu":
-            return Native(self.team, self.team.link.gloo, "gloo", self._worker)
-        return self._native[device.type]
+    def broadcasters(self, device: torch.device) -> list[Transport]:
+        """A broadcast from the first owner in each of these, in turn, spreads rank 0's tensor."""
+        if device.type == "cpu":  # gloo's forwards along a tree, and the pairwise exchange does not
+            return [Native(self.team, self._mesh.gloo, "gloo", self._worker)]
+        transport = self.on(device)
+        if isinstance(transport, HybridNative) and self.topology.owner == 0:
+            return [transport.across, transport]
+        return [transport]
 
     def ahead_of_buckets(self, job: Callable[[], T]) -> "Future[T]":
         """Runs a job before any bucket that is started later can land."""
@@ -99,13 +139,15 @@ class Channel:
         self._copier.mark(devices)
 
     def idle(self) -> "Future[None]":
-        self._pairwise.hand_over()
+        if self._pairwise is not None:
+            self._pairwise.hand_over()
         return self._worker.submit(nothing)
 
     def close(self) -> None:
-        self._pairwise.hand_over()  # gloo may still be using the last wave's buffers
+        self.idle()  # gloo may still be using the last wave's buffers
         self._worker.stop()
-        self._native.clear()
+        self._transports.clear()
+        self._whole.clear()
         for name in list(self._services):
             if name.endswith(f"/{self.number}"):
                 self._services.pop(name, None)

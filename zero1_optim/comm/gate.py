@@ -7,6 +7,7 @@ fits one receive buffer whatever it is for, so it always pairs up. Exchanges of 
 
 import enum
 import hashlib
+import itertools
 import json
 import struct
 import time
@@ -165,7 +166,7 @@ class Gate:
         return self._wait(future, awaited)
 
     def share(self, value: Any, awaited: str) -> list[Any]:
-        """Every rank's JSON value. Costs a message for each peer, so it is not for every step."""
+        """Every rank's JSON value. Its size grows with the ranks, so it is not for every step."""
         return self._wait(self.worker.submit(self._share, json.dumps(value).encode()), awaited)
 
     def same(self, value: Any, awaited: str) -> bool:
@@ -228,9 +229,6 @@ class Gate:
         link = self._link
         lengths = torch.zeros(link.size, dtype=torch.int64)
         lengths[link.rank] = len(data)
-        slots = [host_bytes(n) for n in link.combine(GATE_TAG, lengths, torch.add).tolist()]
-        mine = slots[link.rank] = to_tensor(data)
-        link.exchange(
-            GATE_TAG, [(p, mine) for p in link.peers], [(p, slots[p]) for p in link.peers]
-        )
-        return [json.loads(to_bytes(slot)) for slot in slots]
+        ends = [0, *link.combine(GATE_TAG, lengths, torch.add).cumsum(0).tolist()]
+        joined = self._union(bytes(ends[link.rank]) + data + bytes(ends[-1] - ends[link.rank + 1]))
+        return [json.loads(joined[start:stop]) for start, stop in itertools.pairwise(ends)]

@@ -8,7 +8,7 @@ caller's thread waits on their futures.
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ Posted = list[tuple[int, Any]]
 
 FOREVER = timedelta(days=3650)
 GATE_TAG, NOTICE_TAG, REPLY_TAG, STAR_TAG, FIRST_MEMBER_TAG = range(5)
+NOTICE_BYTES = 8192
 _FIRST_UNUSED_TAG = 1 << 30
 
 
@@ -35,15 +36,11 @@ class PeerLost(Exception):
         self.peer = peer
 
 
-def private_gloo(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None = None
-) -> Any:
-    """A gloo group that only its members know of, so the user's traffic never meets ours."""
+@contextlib.contextmanager
+def connecting(rank: int, address: str | None) -> Iterator[None]:
     try:
         with batch_priority():
-            if address is not None:
-                return _torch.gloo_at(address, store, rank, size, timeout)
-            return dist.ProcessGroupGloo(store, rank, size, timeout)
+            yield
     except RuntimeError as error:
         raise RuntimeError(
             f"rank {rank} could not connect to the other ranks over gloo. Every rank of the "
@@ -54,32 +51,55 @@ def private_gloo(
 
 
 class Link:
+    """Every rank is connected to every other."""
+
+    relays = False  # whether `neighbours` may leave ranks out
+
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None
     ) -> None:
         self.rank, self.size, self.address = rank, size, address
-        self.peers = [(rank + shift) % size for shift in range(1, size)]
+        self.neighbours = self.peers = [(rank + shift) % size for shift in range(1, size)]
+        # A binomial tree, along edges that `combine` uses too.
+        self.parent = rank ^ (1 << rank.bit_length() >> 1) if rank else None
+        below = (rank | 1 << bit for bit in range(rank.bit_length(), size.bit_length()))
+        self.children = [child for child in below if child < size]
         self.awaited: dict[int, int] = {}  # the peer that each thread is blocked on
+        self.on_lost: Callable[[int], object] = id  # told when a notice cannot be passed on
+        self.gloo: Any = None
+        self._connect(store, timeout)
+
+    def _connect(self, store: dist.Store, timeout: timedelta) -> None:
         self.gloo = self.another_gloo(store, timeout)
 
-    def another_gloo(self, store: dist.Store, timeout: timedelta) -> Any:
-        """A private group of the same ranks at the same address. The caller owns it."""
-        return private_gloo(store, self.rank, self.size, timeout, self.address)
+    def another_gloo(
+        self, store: dist.Store, timeout: timedelta, members: Sequence[int] | None = None
+    ) -> Any:
+        """A group that the user's traffic never meets, at the same address. The caller owns it."""
+        members = range(self.size) if members is None else members
+        rank, size = members.index(self.rank), len(members)
+        with connecting(self.rank, self.address):
+            if self.address is not None:
+                return _torch.gloo_at(self.address, store, rank, size, timeout)
+            return dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def post(self, tag: int, sends: Messages = (), receives: Messages = ()) -> Posted:
         """Starts messages. Those between two ranks with one tag pair up in order."""
-        if self.gloo is None:
-            raise PeerLost(self.peers[0])
         posted = []
         # Sends go first. gloo's socket thread spins if data comes in while this thread is writing.
-        for start, messages in ((self.gloo.send, sends), (self.gloo.recv, receives)):
+        for sending, messages in ((True, sends), (False, receives)):
             for peer, tensor in messages:
                 if tensor.numel():
                     try:
-                        posted.append((peer, _torch.unprofiled(start, [tensor], peer, tag)))
+                        posted.append((peer, self._start(sending, peer, tensor, tag)))
                     except RuntimeError as error:
                         raise PeerLost(peer) from error
         return posted
+
+    def _start(self, sending: bool, peer: int, tensor: Tensor, tag: int) -> Any:
+        if (gloo := self.gloo) is None:
+            raise PeerLost(peer)
+        return _torch.unprofiled(gloo.send if sending else gloo.recv, [tensor], peer, tag)
 
     def finish(self, posted: Posted, limit: timedelta = FOREVER) -> None:
         thread = threading.get_ident()
@@ -96,8 +116,11 @@ class Link:
     def exchange(self, tag: int, sends: Messages = (), receives: Messages = ()) -> None:
         self.finish(self.post(tag, sends, receives))
 
-    def receive_any(self, tag: int, tensor: Tensor) -> None:
-        _torch.unprofiled(self.gloo.recv_anysource, [tensor], tag).wait(FOREVER)
+    def receive_notice(self) -> bytes:
+        """The next from any peer, with undefined bytes after it. Raises once the link is closed."""
+        frame = host_bytes(NOTICE_BYTES)
+        _torch.unprofiled(self.gloo.recv_anysource, [frame], NOTICE_TAG).wait(FOREVER)
+        return to_bytes(frame)
 
     def combine(self, tag: int, tensor: Tensor, op: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """All-reduces a small tensor in about log2(size) rounds, to the same bits on every rank."""
@@ -141,13 +164,16 @@ class Link:
     def close(self) -> None:
         """Closes every connection, which ends the waits on them here and on the peers."""
         gloo, self.gloo = self.gloo, None
-        if gloo is None:
-            return
-        # Each interface has connections of its own, and consecutive tags take them in turn.
-        for turn in range(_torch.gloo_interface_count(gloo)):
-            with contextlib.suppress(RuntimeError):  # gloo's only way to hang up is a time-out
-                work = gloo.recv_anysource([host_bytes(1)], _FIRST_UNUSED_TAG + turn)
-                work.wait(timedelta(milliseconds=1))
+        if gloo is not None:
+            hang_up(gloo)
+
+
+def hang_up(gloo: Any) -> None:
+    # Each interface has connections of its own, and consecutive tags take them in turn.
+    for turn in range(_torch.gloo_interface_count(gloo)):
+        with contextlib.suppress(RuntimeError):  # gloo's only way to hang up is a time-out
+            work = gloo.recv_anysource([host_bytes(1)], _FIRST_UNUSED_TAG + turn)
+            work.wait(timedelta(milliseconds=1))
 
 
 def host_bytes(count: int, pinned: bool = False) -> Tensor:

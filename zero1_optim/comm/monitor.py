@@ -55,7 +55,10 @@ class Monitor:
         self._waiting: list[str] = []
         self._statuses: dict[int, Status] = {}
         self._asked: set[int] = set()
+        self._overdue: float | None = None  # once some rank's time is up, when all must give up
         rpc.handlers.update(ping=self._on_ping, status=self._on_status, failure=self._on_failure)
+        rpc.handlers["overdue"] = self._on_overdue
+        link.on_lost = lambda peer: self.fail(self._explain_loss(peer, "the passing of a message"))
         rpc.services["status"] = lambda sender: contextlib.nullcontext(self.status(sender))
 
     @property
@@ -100,7 +103,7 @@ class Monitor:
         """Stops the job on every rank. Returns the error to raise here."""
         if self.failure is None:
             self.failure = message
-            self._rpc.notify(self._link.peers, "failure", message=message[:1200])
+            self._rpc.notify(self._link.neighbours, "failure", message=message[:1200])
         return RuntimeError(self.failure)
 
     @contextlib.contextmanager
@@ -179,11 +182,13 @@ class Monitor:
             sending = self._rpc.sending
             if sending and (now >= deadline or now >= sending[1] + _STALL_SECONDS):
                 raise self.fail(self._explain_stall(awaited, sending[0]))
+            if self._overdue is not None and self._overdue < deadline:
+                deadline, roll_call = self._overdue, now
             if now >= deadline:
-                raise self.fail(self._explain_timeout(awaited))
+                raise self._time_out(awaited)
             if now >= roll_call and not called:  # so that the error can say who is where
                 self._statuses, called = {}, True
-                self._ping(self._link.peers)
+                self._ping(self._link.neighbours)
             if called or now - pinged < _PING_SECONDS:
                 continue
             statuses, self._statuses, pinged = self._statuses, {}, now
@@ -204,24 +209,30 @@ class Monitor:
 
     def _lost(self, peer: int, awaited: str) -> RuntimeError:
         time.sleep(BYSTANDER_SECONDS / 2)  # the peer may only be reacting, and about to say to what
-        error = self.fail(
+        error = self.fail(self._explain_loss(peer, awaited))
+        time.sleep(BYSTANDER_SECONDS / 2)
+        return error
+
+    def _explain_loss(self, peer: int, awaited: str) -> str:
+        return (
             f"{self.name([peer])} has crashed, was killed or cannot be reached: "
             f"{self.name([self._link.rank])} lost the connection during {awaited}. "
             "The cause is in that rank's output"
         )
-        time.sleep(BYSTANDER_SECONDS / 2)
-        return error
 
-    def _explain_timeout(self, awaited: str) -> str:
+    def _time_out(self, awaited: str) -> RuntimeError:
         statuses = self._statuses.copy()
-        silent = [peer for peer in self._link.peers if peer not in statuses]
+        silent = [peer for peer in self._link.neighbours if peer not in statuses]
         elsewhere = [peer for peer, status in statuses.items() if not status["waiting"]]
         findings = [
             f"{label}: {self.name(peers)}. "
             for label, peers in (("Alive but busy elsewhere", elsewhere), ("Not answering", silent))
             if peers
         ]
-        return (
+        if self._link.relays and not findings:  # a neighbour of the absent rank can name it
+            self._on_overdue(self._link.rank)
+            time.sleep(3 * _PING_SECONDS)
+        return self.fail(
             f"{self.name([self._link.rank])} waited {self.timeout_seconds:g} s for the other ranks "
             f"during {awaited}. {''.join(findings)}If a rank needs longer, pass a larger timeout= "
             "to ShardedOptimizer"
@@ -257,8 +268,15 @@ class Monitor:
         self._statuses[sender] = status
         self._asked.discard(sender)
 
+    def _on_overdue(self, sender: int) -> None:
+        if self._overdue is None:
+            self._overdue = time.monotonic() + _PING_SECONDS
+            self._rpc.notify(self._link.neighbours, "overdue")
+
     def _on_failure(self, sender: int, message: str) -> None:
         if self.failure is None:
+            if self._link.relays:  # first, as this rank may exit once it has raised
+                self._rpc.notify(self._link.neighbours, "failure", message=message)
             self.failure = message
             if not self._waiting:  # this rank may never get to raise it
                 _log.error(message)

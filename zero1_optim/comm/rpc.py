@@ -15,6 +15,7 @@ from torch import Tensor
 
 from . import codec
 from .link import (
+    NOTICE_BYTES,
     NOTICE_TAG,
     REPLY_TAG,
     Link,
@@ -26,7 +27,6 @@ from .link import (
     to_tensor,
 )
 
-NOTICE_BYTES = 8192
 CHUNK_BYTES = 1 << 22
 MAX_ITEMS = 512  # parameter numbers that are sure to fit one notice
 
@@ -159,13 +159,12 @@ class Rpc:
     def _respond(self) -> None:
         torch.set_grad_enabled(False)
         while self._open:
-            frame = host_bytes(NOTICE_BYTES)
             try:
-                self._link.receive_any(NOTICE_TAG, frame)
+                frame = self._link.receive_notice()
             except (RuntimeError, AttributeError):  # the link was closed
                 return
             with contextlib.suppress(PeerLost):
-                self._handle(**json.loads(to_bytes(frame).partition(b"\0")[0]))
+                self._handle(**json.loads(frame.partition(b"\0")[0]))
 
     def _handle(self, kind: str, **fields: Any) -> None:
         self.handlers[kind](**fields)

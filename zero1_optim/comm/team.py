@@ -1,8 +1,8 @@
 """The ranks of one process group: what its optimizers share, and for how long.
 
 Each optimizer is a *member*. A rank that drops one goes on serving its state, because a peer may
-still call ``state_dict()``. Rank 0 counts the drops and releases the member after the last, so
-nothing depends on when a rank's garbage collector runs. The team ends with its last member.
+still call ``state_dict()``. Drops are counted up a tree, and rank 0 releases the member after the
+last, so nothing depends on when a rank's garbage collector runs. The last one ends the team.
 """
 
 import logging
@@ -25,6 +25,7 @@ from .gate import SLOTS, Gate, Point
 from .link import Link
 from .monitor import Monitor
 from .rpc import Rpc
+from .sparse_link import SparseLink
 from .transport.communicators import Communicators
 
 _OUTERMOST = ("<module>", "_run_module_as_main")  # of a script, and of python -m
@@ -99,7 +100,11 @@ class Team:
         self.members = {number: member}
         self.store = dist.PrefixStore(f"team/{number}", store)
         address = choose_address(group, self.store, timeout)
-        self.link = Link(self.store, group.rank(), group.size(), timeout, address)
+        sparse = group.size() > 3 and _torch.has_accelerator_backend(group)
+        self.link = (SparseLink if sparse else Link)(
+            self.store, group.rank(), group.size(), timeout, address
+        )
+        self._mesh: Link | None = None if sparse else self.link
         self.rpc = Rpc(self.link)
         self.monitor = Monitor(self.link, self.rpc, group)
         self.gate = Gate(self.link, self.monitor, self._repair)
@@ -110,6 +115,14 @@ class Team:
         # Unlike atexit, this runs in a child of multiprocessing too, and not in a later fork.
         self._at_exit = multiprocessing.util.Finalize(None, self._linger, exitpriority=10)
         self.rpc.start()
+
+    def mesh(self, timeout: timedelta) -> Link:
+        """A link between all ranks, for CPU tensors. All ranks make the first call together."""
+        if self._mesh is None:
+            link, store = self.link, dist.PrefixStore("mesh", self.store)
+            self._mesh = Link(store, link.rank, link.size, timeout, link.address)
+            self._mesh.awaited = link.awaited
+        return self._mesh
 
     def flagged(self, flags: int) -> list[Member]:
         members = sorted(self.members.copy().items())
@@ -134,35 +147,41 @@ class Team:
 
     def _announce_drop(self, number: int) -> None:
         if self.monitor.failure is not None:  # no peer can be counted on any more
-            self._on_release(self.link.rank, number, last=False)
+            self._release(number)
             if not self.members:
                 self._end()
-        elif self.link.rank == 0:
-            self._on_drop(0, number)
         else:
-            self.rpc.notify([0], "drop", number=number)
+            self._on_drop(self.link.rank, number)
 
     def _on_drop(self, sender: int, number: int) -> None:
         with registry.teams_lock:
             self._drops[number] += 1
-            if self._drops[number] == self.link.size:
+            if self._drops[number] > len(self.link.children):
                 del self._drops[number]
-                last = len(self.members) == 1
-                self.rpc.notify(self.link.peers, "release", number=number, last=last)
-                self._on_release(0, number, last=False)
+                if self.link.parent is None:
+                    self._on_release(0, number, last=len(self.members) == 1)
+                else:
+                    self.rpc.notify([self.link.parent], "drop", number=number)
 
     def _on_release(self, sender: int, number: int, last: bool) -> None:
+        self.rpc.notify(self.link.children, "release", number=number, last=last)
+        self._release(number)
+        if last:
+            self._on_end(self.link.rank)
+
+    def _release(self, number: int) -> None:
         if number in self.members:
             self.members[number].release()
             self.members.pop(number, None)
             self.monitor.timeouts.pop(number, None)
-        if last:
-            self.rpc.notify([0], "end")  # a responder wakes for a peer's notice only
-            self._end()
 
     def _on_end(self, sender: int) -> None:
-        self._drops[0] += 1
-        if self._drops[0] == len(self.link.peers):
+        """A rank ends after its children: they have heard, and their word wakes its responder."""
+        with registry.teams_lock:
+            self._drops[0] += 1
+            ending = self._drops[0] > len(self.link.children)
+        if ending:
+            self.rpc.notify([] if self.link.parent is None else [self.link.parent], "end")
             self._end()
 
     def _linger(self) -> None:
@@ -172,7 +191,8 @@ class Team:
         if self.monitor.failure is None:
             try:
                 if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.monitor.waits_for_us):
-                    self.rpc.notify(self.link.peers[:1], "stop")
+                    # Each responder gets one notice.
+                    self.rpc.notify(self.link.children + [0] * (self.link.rank == 1), "stop")
                     self.rpc.join(1)
                 else:
                     self.monitor.fail(
@@ -193,7 +213,8 @@ class Team:
             self._ended = True
         self.rpc.stop()
         self.rpc.flush()
-        self.link.close()
+        for link in {self.link, self._mesh or self.link}:
+            link.close()
         self.gate.worker.stop()
         self.rpc.worker.stop()
         for member in list(self.members.values()):

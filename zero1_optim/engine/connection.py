@@ -52,6 +52,8 @@ class Connection:
         agreement.check_setup(channel, engine.inner_class, self._options, params, first)
         if share_from is not None:
             agreement.check_ignored(channel, params, live, share_from)
+        if old is None:
+            channel.divide(self._options.shard_size)
         layout = Layout.make(params, self._options, engine.partition, channel.topology)
         with channel.monitor.together("the planning of the shards"):
             self._fetch_gradients()
@@ -75,7 +77,11 @@ class Connection:
             for bucket in layout.plan.buckets:
                 device = layout.device(bucket)
                 if device.type != "meta" and any(span.param >= first for span in bucket.spans):
-                    gather.share([bucket._replace(owner=0)], self.channel.broadcaster(device))
+                    *earlier, last = self.channel.broadcasters(device)
+                    for transport in earlier:
+                        gather.share([bucket._replace(owner=0)], transport)
+                        gather.finish_all()
+                    gather.share([bucket._replace(owner=0)], last)
             gather.finish_all()
 
     def _fetch_gradients(self) -> None:

@@ -1,5 +1,6 @@
 """One step: agree on the gradients, update the shard, and share it, a few buckets at a time."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from ..update.gather import Gather
 from ..update.local_state import LocalState
 from ..update.updater import Updater
 from . import agreement, join
+from .copies import SameDraws
 from .edits import Edits, is_audited
 
 _UNAVERAGED = 1  # a flag at the gate
@@ -59,6 +61,7 @@ class Stepper:
     def lay_out(self, reducer: Reducer) -> None:
         self._reducer, self._channel, self._layout = reducer, reducer.channel, reducer.store.layout
         self._edits = Edits(self._layout.params, self._channel)
+        self._draws = SameDraws(self._channel)
 
     def step(self) -> None:
         with self._channel.monitor.uninterrupted(Point.STEP.value):
@@ -141,7 +144,7 @@ class Stepper:
         layout, gate = self._layout, self._channel.gate
         gather = Gather(layout, math.inf if overlap else 2 * layout.bucket_bytes)
         with self._channel.monitor.together(Point.STEP.value), torch.no_grad():
-            with self._local.changing(), _torch.phase("update"):
+            with self._alike(), self._local.changing(), _torch.phase("update"):
                 self._update_and_send(gradients, gather, overlap)
             _mark_written(layout, gradients.stepping)
             self._edits.note_step()
@@ -154,6 +157,11 @@ class Stepper:
         gate.steps = max(gate.steps, self.steps)
         self._averager.origins.clear()
         self._reducer.store.note_step()
+
+    def _alike(self) -> contextlib.AbstractContextManager[None]:
+        if len(self._channel.topology.groups) == 1 or self._local.inner_class.elementwise:
+            return contextlib.nullcontext()
+        return self._draws.during(self.steps, self._layout.params.devices)
 
     def _update_and_send(self, gradients: Source, gather: Gather, overlap: bool) -> None:
         """Each wave's all-gather runs while the next is updated."""

@@ -115,7 +115,7 @@ class Round:
         self.pace = pace
         pace.add(self)
         mine = [*self._carried, float(not self._following)]
-        everyone = [*self._carried, self.plan.world_size]
+        everyone = [*self._carried, self.channel.size]
 
         def total() -> list[float]:
             return everyone if none_carries and none_carries() else self.channel.host_total(mine)
@@ -201,7 +201,7 @@ class Round:
         """This rank's part of the `Report`, which is the bitwise union of the ranks' parts."""
         counts = [(1 << count) - 1 for count in (self.launched, self.needed())]
         sets = [_to_bits(self.present), _to_bits(self._late)]
-        stamps = self._stamps if self.layout.rank == 0 else [0] * len(self._stamps)
+        stamps = self._stamps if self.channel.rank == 0 else [0] * len(self._stamps)
         fields = [n.to_bytes(size, "little") for n, size in zip(counts + sets, self._field_bytes)]
         return self._format.pack(*fields, *stamps)
 
@@ -250,7 +250,7 @@ class Round:
             total = self.channel.monitor.wait(self._weights, "the exchange of gradients")
             assert total is not None
             *weights, active = total
-            divisor = self.plan.world_size if self.divide_by_all else active
+            divisor = self.channel.size if self.divide_by_all else active
             self._shares = 1 / divisor, [weight / divisor for weight in weights]
         return self._shares
 
@@ -281,7 +281,7 @@ class Round:
         flat = _torch.flatten(blocks)  # no copy for a single contiguous block
         travel = self.reducer.options.travel_dtype(dtype)
         if travel is torch.float16 and dtype is not travel:
-            return (flat / self.plan.world_size).to(travel), float(self.plan.world_size)
+            return (flat / self.channel.size).to(travel), float(self.channel.size)
         return flat.to(travel), 1.0
 
     def _join_streams(self, device: torch.device) -> bool:

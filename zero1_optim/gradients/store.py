@@ -143,7 +143,7 @@ class GradientStore:
         for device in devices:
             landed = tuple(n for n, v in sorted(self._piece_norms.items()) if v.device == device)
             squares = torch.zeros(len(params), dtype=torch.float64, device=device)
-            if landed:
+            if landed and self._channel.topology.is_original:
                 if landed not in self._owners:
                     owners = [piece.param for n in landed for piece in self._pieces[n]]
                     self._owners[landed] = torch.tensor(owners, device=device)

@@ -1,11 +1,14 @@
 """A team's private communicators: one for each kind of accelerator, shared by its optimizers.
 
+Hybrid sharding takes two in its place, one within a shard group and one between the groups.
+
 Destroying one is a collective that may stall the device, so it must not happen at a moment that
 the garbage collector picks. It is parked instead, for the next team on the same ranks to use.
 """
 
 import multiprocessing.util
 import warnings
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -14,7 +17,7 @@ import torch.distributed as dist
 
 from ... import _torch
 from ..._registry import registry
-from ..gate import Gate
+from ..gate import Gate, digest
 
 _MARGIN = timedelta(seconds=30)  # our own time-out, which says more, should come first
 _AWAITED = "the creation of a communicator"
@@ -32,25 +35,29 @@ class Communicators:
         self._held: dict[str, _Communicator] = {}
         self._made = 0
 
-    def backend(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> Any:
-        """What runs our collectives on a kind of device. All ranks call this together."""
-        if device.type not in self._held:
+    def backend(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        timeout: timedelta,
+        parts: Sequence[Sequence[int]],
+    ) -> Any:
+        """What runs collectives on a kind of device, within this rank's one of some ``parts``.
+
+        All ranks call this together, with the same division of the group.
+        """
+        key = f"{device.type}/{digest(parts)}"
+        if key not in self._held:
+            members = next(part for part in parts if group.rank() in part)
             make = _torch.backend_maker(group, device)
             if make is None:
-                warnings.warn(
-                    "ShardedOptimizer cannot make a communicator of its own for the backend "
-                    f"{_torch.backend_name(group, device)}, and uses the process group's. If you "
-                    "run collectives during backward, or on another thread, pass "
-                    "process_group=torch.distributed.new_group()",
-                    stacklevel=2,
-                )
-                return group
+                return _fall_back(group, device, whole=len(parts) == 1)
             ranks = dist.get_process_group_ranks(group)
-            kind = f"{ranks}/{device.type}/{_torch.backend_settings(group, device)}/"
-            self._held[device.type] = self._unpark(kind, device) or self._make(
-                kind, make, device, max(timeout, _torch.group_timeout(group)) + _MARGIN
+            kind = f"{ranks}/{key}/{_torch.backend_settings(group, device)}/"
+            self._held[key] = self._unpark(kind, device) or self._make(
+                kind, make, members, device, max(timeout, _torch.group_timeout(group)) + _MARGIN
             )
-        return self._held[device.type].backend
+        return self._held[key].backend
 
     def destroy(self, wanted_here: bool) -> None:
         """Frees them, unless some rank has a use for them. All ranks call this together."""
@@ -75,17 +82,39 @@ class Communicators:
         return registry.parked_communicators.pop(kind + min(everywhere)) if everywhere else None
 
     def _make(
-        self, kind: str, make: _torch.BackendMaker, device: torch.device, timeout: timedelta
+        self,
+        kind: str,
+        make: _torch.BackendMaker,
+        members: Sequence[int],
+        device: torch.device,
+        timeout: timedelta,
     ) -> _Communicator:
         self._made += 1
         name = f"{self._prefix}/communicator/{self._made}"
-        backend = make(dist.PrefixStore(name, self._store), timeout, name)
+        backend = make(
+            dist.PrefixStore(f"{name}/{members[0]}", self._store), members, timeout, name
+        )
         _warm_up(backend, device)
         # At exit the peers may be anywhere, so nothing may wait for them. This follows the team's.
         abort = getattr(backend, "abort", lambda: None)
         return _Communicator(
             kind + name, backend, multiprocessing.util.Finalize(None, abort, exitpriority=5)
         )
+
+
+def _fall_back(group: dist.ProcessGroup, device: torch.device, whole: bool) -> Any:
+    problem = (
+        "ShardedOptimizer cannot make a communicator of its own for the backend "
+        f"{_torch.backend_name(group, device)}"
+    )
+    if not whole:
+        raise RuntimeError(f"{problem}, which shard_size needs; leave shard_size out")
+    warnings.warn(
+        f"{problem}, and uses the process group's. If you run collectives during backward, or on "
+        "another thread, pass process_group=torch.distributed.new_group()",
+        stacklevel=2,
+    )
+    return group
 
 
 def _warm_up(backend: Any, device: torch.device) -> None:

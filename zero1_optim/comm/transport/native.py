@@ -66,7 +66,7 @@ class Native:
         self.name = f"{name} collectives"
         self._team, self._backend, self._waiter = team, backend, waiter
         self._reduce_scatter, self._all_gather = _torch.single_tensor_collectives(backend)
-        self._rank, self._size = team.link.rank, team.link.size
+        self._rank, self._size = backend.rank(), backend.size()
 
     def padding(self, bucket: Bucket) -> int:
         return bucket.shard_numel * self._size - bucket.numel if bucket.owner is None else 0
@@ -78,19 +78,25 @@ class Native:
         flat, factor = self._headroom(flat)
         if bucket.owner is None:
             total = flat.new_empty(bucket.shard_numel)
-            work = self._reduce_scatter(_real(total), _real(self._padded(bucket, flat)))
+            work = self._reduce_scatter(as_real(total), as_real(self._padded(bucket, flat)))
         else:
             total = flat.clone()  # a reduce works in place, and this may be the user's gradient
             options = dist.ReduceOptions()
             options.rootRank = bucket.owner
-            work = self._backend.reduce([_real(total)], options)
+            work = self._backend.reduce([as_real(total)], options)
         start, stop = bucket.bounds(self._rank)
-        return self._track(work, "gradients", flat, lambda: land(total[: stop - start], factor))
+        return self._arrival(work, flat, total[: stop - start], land, factor)
+
+    def _arrival(
+        self, work: Any, flat: Tensor, shard: Tensor, land: Land, factor: float
+    ) -> Transfer:
+        """What follows the reduction of ``flat`` into ``shard``."""
+        return self._track(work, "gradients", flat, lambda: land(shard, factor))
 
     def all_reduce(self, flat: Tensor, land: Land) -> Transfer:
         """Sums ``flat``, which it may overwrite."""
         flat, factor = self._headroom(flat)
-        work = self._backend.allreduce([_real(flat)])
+        work = self._backend.allreduce([as_real(flat)])
         return self._track(work, "gradients", flat, lambda: land(flat, factor))
 
     def all_gather(
@@ -119,7 +125,7 @@ class Native:
 
     def _headroom(self, flat: Tensor) -> tuple[Tensor, float]:
         if flat.dtype is torch.float16:  # the sum could overflow
-            return flat / self._size, float(self._size)
+            return flat / self._team.link.size, float(self._team.link.size)
         return flat, 1.0
 
     def _padded(self, bucket: Bucket, flat: Tensor) -> Tensor:
@@ -135,5 +141,5 @@ class Native:
         return _Collective(self._team.monitor, awaited, work, self._waiter, tensor.device, then)
 
 
-def _real(flat: Tensor) -> Tensor:
+def as_real(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

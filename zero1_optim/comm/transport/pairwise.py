@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...layout.plan import Bucket
-from ..link import Posted, Worker
+from ..link import Link, Posted, Worker
 from ..team import Team
 from .interface import Land, Summand, Transfer, nothing
 
@@ -21,8 +21,14 @@ class Pairwise:
     name = "pairwise exchange"
     gathers_waves = True
 
-    def __init__(self, team: Team, worker: Worker, tag: int) -> None:
-        self._team, self._link, self._worker, self._tag = team, team.link, worker, tag
+    def __init__(
+        self, team: Team, link: Link, members: Sequence[int], worker: Worker, tag: int
+    ) -> None:
+        self._team, self._link, self._worker, self._tag = team, link, worker, tag
+        owner, count = members.index(link.rank), len(members)
+        # Ranks by their number in the plan. Each begins with another peer.
+        self._me = {owner: link.rank}
+        self._peers = {(n := (owner + shift) % count): members[n] for shift in range(1, count)}
         self._newest: Transfer | None = None
 
     def hand_over(self) -> None:
@@ -39,16 +45,16 @@ class Pairwise:
     def reduce_scatter(self, wave: Sequence[Summand]) -> list[Transfer]:
         """A transfer for each bucket. Here they are all the same one, which costs less."""
         self.hand_over()
-        peers = self._link.peers
+        peers = self._peers
         sends: list[tuple[int, Tensor]] = []
         receives: list[tuple[int, Tensor]] = []
         sums: list[Callable[[], None]] = []
         for bucket, flat, land, spare in wave:
             sends += _shards(bucket, flat, peers)
-            for _, mine in _shards(bucket, flat, [self._link.rank]):
-                theirs = [torch.empty_like(mine) if spare is None else spare]
-                theirs += [torch.empty_like(mine) for _ in peers[1:]]
-                receives += zip(peers, theirs)
+            for _, mine in _shards(bucket, flat, self._me):
+                theirs = [] if spare is None or not peers else [spare]
+                theirs += [torch.empty_like(mine) for _ in range(len(peers) - len(theirs))]
+                receives += zip(peers.values(), theirs)
                 sums.append(functools.partial(_add, mine, theirs, land))
         posted = self._link.post(self._tag, sends, receives)
         self._newest = self._when(posted, "the exchange of gradients", sums)
@@ -57,8 +63,8 @@ class Pairwise:
     def all_gather(
         self, wave: Sequence[tuple[Bucket, Tensor]], then: Callable[[], None] = nothing
     ) -> Transfer:
-        peers, me = self._link.peers, [self._link.rank]
-        sends = [(p, mine) for pair in wave for _, mine in _shards(*pair, me) for p in peers]
+        peers, mine = self._peers, [shard for pair in wave for _, shard in _shards(*pair, self._me)]
+        sends = [(peer, shard) for shard in mine for peer in peers.values()]
         receives = [shard for pair in wave for shard in _shards(*pair, peers)]
         posted = self._link.post(self._tag + 1, sends, receives)
         return self._when(posted, "the exchange of parameters", [then])
@@ -75,16 +81,23 @@ class Pairwise:
         return Transfer(self._team.monitor, awaited, self._worker, job)
 
 
-def _shards(bucket: Bucket, flat: Tensor, ranks: list[int]) -> list[tuple[int, Tensor]]:
+def _shards(bucket: Bucket, flat: Tensor, ranks: dict[int, int]) -> list[tuple[int, Tensor]]:
     """Those of the ranks that own some of a bucket, each with its shard."""
     if bucket.owner is not None:
-        return [(bucket.owner, flat)] if bucket.owner in ranks else []
-    return [(rank, flat[slice(*bucket.bounds(rank))]) for rank in ranks]
+        return [(ranks[bucket.owner], flat)] if bucket.owner in ranks else []
+    return [(rank, flat[slice(*bucket.bounds(owner))]) for owner, rank in ranks.items()]
 
 
-def _add(mine: Tensor, theirs: list[Tensor], land: Land) -> None:
+def add_up(mine: Tensor, theirs: list[Tensor]) -> Tensor:
+    """The sum, which may take the memory of the first of ``theirs``."""
     wide = torch.promote_types(mine.dtype, torch.float32)  # half precision would overflow
+    if not theirs:
+        return mine.to(wide, copy=True)
     total = theirs[0].to(wide).add_(mine)
     for other in theirs[1:]:
         total.add_(other)
-    land(total, 1.0)
+    return total
+
+
+def _add(mine: Tensor, theirs: list[Tensor], land: Land) -> None:
+    land(add_up(mine, theirs), 1.0)
