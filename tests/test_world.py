@@ -42,6 +42,21 @@ def test_ranks_meet_through_a_launchers_variables(launcher):
     ]
 
 
+def test_without_local_rank_it_follows_from_the_host_names():
+    port = free_port()
+
+    def join():
+        export(f"RANK={{rank}} WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}")
+        socket.gethostname = lambda: "abaa"[int(os.environ["RANK"])]
+        if os.environ["RANK"] == "0":
+            export("LOCAL_RANK=0")
+        world = init_distributed("gloo")
+        assert init_distributed() == world and os.environ["LOCAL_RANK"] == str(world.local_rank)
+        return world.all_gather_object(world.local_rank)
+
+    assert run(4, join, backend=None) == [[0, 0, 1, 2]] * 4
+
+
 @ranks(1, backend=None)
 def test_a_batch_script_is_a_world_of_one_in_which_ddp_works():
     export("SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import socket
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -10,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .comm.launch import TORCHRUN, Launch, launched_ranks, read_launch, rendezvous_url
+from . import _torch
+from .comm.launch import TORCHRUN, launched_ranks, read_launch, rendezvous_url
 
 _T = TypeVar("_T")
 _NATIVE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
@@ -127,8 +129,9 @@ def init_distributed(backend: str | None = None, timeout: timedelta | None = Non
     """Creates the default process group from the launcher's variables, and selects the device.
 
     Understands torchrun, horovodrun, Open MPI, MPICH or Intel MPI, and srun, in that order of
-    precedence. Without a launcher the world has one process. A group that exists is reused,
-    with its own backend and timeout.
+    precedence. ``RANK`` and ``WORLD_SIZE`` alone will do: the local rank then follows from the
+    host names. Without a launcher the world has one process. A group that exists is reused, with
+    its own backend and timeout.
 
     Args:
         backend: as for ``torch.distributed.init_process_group``. By default NCCL where there are
@@ -142,7 +145,8 @@ def init_distributed(backend: str | None = None, timeout: timedelta | None = Non
 
     launch = read_launch(os.environ)
     backend = backend or _default_backend()
-    device = _select_device(backend, launch)
+    if launch.local_rank is not None:  # so that a missing device is reported before any waiting
+        device = _select_device(backend, launch.local_rank, launch.launcher is TORCHRUN)
     options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.size, "timeout": timeout}
     if launch.size == 1:
         # A real group, so that DDP and DistributedSampler work under plain python too.
@@ -158,7 +162,16 @@ def init_distributed(backend: str | None = None, timeout: timedelta | None = Non
                 "MASTER_PORT is free there, and that GLOO_SOCKET_IFNAME names an interface "
                 "that reaches the other nodes."
             ) from error
-    return World(launch.rank, launch.local_rank, launch.size, device)
+    # Even a rank that knows its local rank says where it is, as others may not know theirs.
+    assert dist.group.WORLD is not None
+    hosts = dist.PrefixStore("zero1_optim/hosts", _torch.group_store(dist.group.WORLD))
+    hosts.set(str(launch.rank), socket.gethostname())
+    if (local_rank := launch.local_rank) is None:
+        *before, mine = hosts.multi_get(list(map(str, range(launch.rank + 1))))
+        local_rank = before.count(mine)
+        os.environ["LOCAL_RANK"] = str(local_rank)  # for frameworks, and for a second call
+        device = _select_device(backend, local_rank)
+    return World(launch.rank, local_rank, launch.size, device)
 
 
 def _existing_world() -> World:
@@ -169,8 +182,9 @@ def _existing_world() -> World:
     kind = _device_type(backend)
     devices = torch.get_device_module(kind)
 
-    if size > 1 and launched_ranks(os.environ) == size:
-        local_rank = read_launch(os.environ).local_rank
+    launched = size > 1 and launched_ranks(os.environ) == size
+    if launched and (given := read_launch(os.environ).local_rank) is not None:
+        local_rank = given
     elif os.environ.get("LOCAL_RANK", "").isdecimal():
         local_rank = int(os.environ["LOCAL_RANK"])
     else:  # spawned by hand: one node, or one rank for each GPU
@@ -178,8 +192,7 @@ def _existing_world() -> World:
 
     if kind != "cpu" and devices.current_device() != 0:  # whoever made the group has chosen
         return World(rank, local_rank, size, torch.device(kind, devices.current_device()))
-    device = _select_device(backend, Launch(None, rank, local_rank, size))
-    return World(rank, local_rank, size, device)
+    return World(rank, local_rank, size, _select_device(backend, local_rank))
 
 
 def _default_backend() -> str:
@@ -196,7 +209,7 @@ def _device_type(backend: str) -> str:
     return next(served, "cpu")
 
 
-def _select_device(backend: str, launch: Launch) -> torch.device:
+def _select_device(backend: str, local_rank: int, by_torchrun: bool = False) -> torch.device:
     kind = _device_type(backend)
     if kind == "cpu":
         return torch.device("cpu")
@@ -207,15 +220,15 @@ def _select_device(backend: str, launch: Launch) -> torch.device:
             f'backend "{backend}" needs a {kind} device, and this process sees none; '
             'leave the backend out, or pass "gloo" to run on the CPU'
         )
-    # srun and mpirun can show each rank its own GPU only, whatever its local rank.
-    bound = count == 1 and launch.launcher is not TORCHRUN
-    if launch.local_rank >= count and not bound and _NATIVE_BACKENDS[kind] in backend.lower():
+    # srun, mpirun and containers can show each rank its own GPU only, whatever its local rank.
+    bound = count == 1 and not by_torchrun
+    if local_rank >= count and not bound and _NATIVE_BACKENDS[kind] in backend.lower():
         raise RuntimeError(
-            f"local rank {launch.local_rank} needs a {kind} device of its own, but this process "
+            f"local rank {local_rank} needs a {kind} device of its own, but this process "
             f"sees {count}; start at most that many ranks on each node, or let them share with "
             f'backend="cpu:gloo,{kind}:gloo"'
         )
-    device = torch.device(kind, launch.local_rank % count)
+    device = torch.device(kind, local_rank % count)
     devices.set_device(device)
     return device
 

@@ -68,8 +68,7 @@ def test_a_process_that_nobody_will_join_is_alone(environ):
 @pytest.mark.parametrize(
     "environ, message",
     [
-        (variables("RANK=8"), "RANK=8 is set without WORLD_SIZE and LOCAL_RANK"),
-        (variables("RANK=1 WORLD_SIZE=2"), "RANK=1 is set without LOCAL_RANK"),
+        (variables("RANK=8"), "RANK=8 is set without WORLD_SIZE;"),
         (BATCH | variables("WORLD_SIZE=32"), "WORLD_SIZE=32 is set without RANK"),
         (variables("OMPI_COMM_WORLD_SIZE=2"), "without OMPI_COMM_WORLD_RANK"),
         (variables("PMI_RANK=1 PMI_SIZE=2"), "without MPI_LOCALRANKID"),
@@ -102,7 +101,7 @@ def test_any_variables_give_a_valid_place_or_a_value_error(environ):
     except ValueError:
         assert size == 1
     else:
-        assert 0 <= launch.rank < size and 0 <= launch.local_rank < size
+        assert 0 <= launch.rank < size and 0 <= (launch.local_rank or 0) < size
 
 
 @pytest.mark.parametrize(

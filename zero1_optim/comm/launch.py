@@ -30,7 +30,7 @@ class Launch:
 
     launcher: Launcher | None = None
     rank: int = 0
-    local_rank: int = 0
+    local_rank: int | None = 0  # None where only RANK and WORLD_SIZE are set, as by Kubeflow
     size: int = 1
 
 
@@ -143,7 +143,8 @@ def _check_alone(environ: Mapping[str, str]) -> None:
 
 def _read_place(launcher: Launcher, environ: Mapping[str, str]) -> Launch:
     alone = environ.get(launcher.size) == "1"
-    needed = [launcher.size] if alone else [launcher.size, launcher.local_rank]
+    optional = alone or launcher is TORCHRUN
+    needed = [launcher.size] if optional else [launcher.size, launcher.local_rank]
     if missing := [name for name in needed if not environ.get(name)]:
         raise _incomplete(environ, launcher.rank, missing)
 
@@ -160,7 +161,7 @@ def _read_place(launcher: Launcher, environ: Mapping[str, str]) -> Launch:
                 f"{_show(environ, low)} contradicts {_show(environ, high)}: it must be "
                 f"{'below' if gap else 'at most'} that; correct them, or leave both to the launcher"
             )
-    local_rank = values.get(launcher.local_rank, 0)
+    local_rank = values.get(launcher.local_rank, 0 if alone else None)
     return Launch(launcher, values[launcher.rank], local_rank, values[launcher.size])
 
 
