@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.harness import launch, report
+from tests.harness import launch, ranks, report
 from tests.programs import DEMO, Program
 from zero1_optim import ShardedAdamW
 from zero1_optim.__main__ import main
@@ -33,6 +33,36 @@ def test_the_demo_starts_two_ranks_learns_and_halves_the_state(tmp_path):
     assert sharded < row(output, "first loss")[0] - 1
     sharded, plain = row(output, "optimizer state per rank")
     assert sharded == pytest.approx(plain / 2, rel=0.02)
+
+
+@ranks(2, backend="gloo")
+def test_options_reach_the_sharded_run():
+    built, summaries, steps = [], [], ["--steps", "2"]
+
+    def build(*args, **kw):
+        built.append(ShardedAdamW(*args, **kw))
+        built[-1].register_step_pre_hook(lambda it, *args: summaries.append(it.summary()))
+        return built[-1]
+
+    compare.ShardedAdamW = build
+    dist.destroy_process_group = lambda: None
+    os.environ.update(RANK=os.environ["TEST_RANK"], WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+
+    def summary(flags):
+        assert main(["demo", *steps, *flags.split()]) == 0
+        return summaries[-1]
+
+    assert "in place of DistributedDataParallel" in summary("--ddp --overlap-gather")
+    assert built[-1]._engine.overlap.enabled
+    text = summary("--grad-sync external --partition tensors --bucket-cap-mb 0.5")
+    assert all(part in text for part in ("sync: external", "partition: tensors", "up to 0.5 MiB"))
+    summary("--master-dtype fp32 --reduce-dtype bf16 --offload-state --shard-size node")
+    options = built[-1]._engine.options
+    assert options.offload_state and options.shard_size == "node"
+    assert options.reduce_dtype == built[-1].param_groups[0]["params"][0].dtype == torch.bfloat16
+
+    compare.ShardedAdamW = summed_gradients  # the wider limit for 16 bits still finds a fault
+    assert main(["demo", *steps, "--master-dtype", "fp32"]) == 3
 
 
 def summed_gradients(params, **options):
@@ -111,6 +141,7 @@ def test_batches_are_windows_of_the_file_and_differ_between_ranks(tmp_path, enco
         ("--text .", "", "Is a directory"),
         ("--text short.txt", "", "short.txt has 5 bytes; choose a text of 65 or more"),
         ("--steps 0", "", "'0' is not a whole number from 1 up"),
+        ("--shard-size 0", "", "shard_size must be a number of ranks"),
         ("", "RANK=1", "RANK=1 is set without WORLD_SIZE"),
         ("", "RANK=0 LOCAL_RANK=0 WORLD_SIZE=2", "MASTER_ADDR is not set"),
         ("--ranks 4", "RANK=0 WORLD_SIZE=1", "leave out --ranks"),

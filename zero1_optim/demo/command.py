@@ -2,11 +2,11 @@
 
 import argparse
 import os
-from datetime import timedelta
 from pathlib import Path
 
 from ..comm.launch import read_launch, rendezvous_url
-from .compare import CHECKED_STEPS
+from ..flags import add_option_flags, given_flags, positive, read_options
+from .compare import CHECKED_STEPS, Setup
 from .job import Job
 from .text import MAX_BYTES, read_text
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--steps",
-        type=_positive,
+        type=positive,
         default=CHECKED_STEPS,
         metavar="N",
         help=f"steps to train; the runs are compared after at most {CHECKED_STEPS} "
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--ranks",
-        type=_positive,
+        type=positive,
         metavar="N",
         help="local ranks to start when there is no launcher (default: 2)",
     )
@@ -42,17 +42,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="gloo runs on the CPU (default: on GPUs where there are some)",
     )
     parser.add_argument(
-        "--timeout",
-        type=_positive,
-        default=120,
-        metavar="SECONDS",
-        help="how long to wait for another rank (default: %(default)s)",
+        "--ddp", action="store_true", help="wrap the sharded run's model in DDP as well"
     )
+    parser.add_argument(
+        "--overlap-gather", action="store_true", help="gather weights during the next forward pass"
+    )
+    add_option_flags(parser, timeout=120)
 
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     try:
-        text = read_text(args.text)
+        text, options = read_text(args.text), read_options(given_flags(args))
         launch = read_launch(os.environ)
         if launch.size > 1:
             rendezvous_url(launch, os.environ)  # so that a missing address gets no traceback
@@ -61,15 +61,11 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     except ValueError as error:
         parser.error(str(error))
 
-    job = Job(text, args.steps, args.backend, timedelta(seconds=args.timeout))
+    timeout = options.pop("timeout")
+    setup = Setup(options, args.ddp or args.grad_sync == "external", args.overlap_gather)
+    job = Job(text, args.steps, args.backend, timeout, setup)
     if launch.launcher is None:
         return job.spawn(args.ranks or 2)
     if args.ranks not in (None, launch.size):
         parser.error(f"{launch.launcher.name} started {launch.size} ranks; leave out --ranks")
     return job.join()
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)

@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from ..world import init_distributed
-from .compare import compare
+from .compare import Setup, compare
 
 _DISAGREEMENT = 3  # an exit status apart from Python's for a crash (1) and for bad usage (2)
 _LOOPBACK = {"linux": "lo", "darwin": "lo0"}
@@ -27,12 +27,13 @@ class Job:
     steps: int
     backend: str | None
     timeout: timedelta
+    setup: Setup = field(default_factory=Setup)
 
     def join(self) -> int:
         """Runs as one rank of the job that a launcher started."""
         torch.set_num_threads(1)  # the model is too small for more, and ranks share the cores
         world = init_distributed(self.backend, self.timeout)
-        agree = compare(world, self.text, self.steps)
+        agree = compare(world, self.text, self.steps, self.setup)
         # torch 2.6 destroys a group with the GIL held, and deadlocks if gloo's thread still needs
         # it to free the last collective's tensors. Nothing tells when that thread is done.
         time.sleep(0.2)
