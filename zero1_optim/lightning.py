@@ -1,19 +1,22 @@
-"""Importing this module lets Lightning take ``Trainer(strategy="zero1")``."""
+"""Importing this module lets Lightning take ``strategy="zero1"``, in Trainer and in Fabric."""
 
 import contextlib
+import dataclasses
+import warnings
+import weakref
 from collections.abc import Generator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .layout.options import DEFAULT_BUCKET_CAP_MB, Options
+from .layout.options import Options
 from .optimizer import ShardedOptimizer, sharded
 
 try:
+    from lightning.fabric import strategies as fabric
     from lightning.pytorch import Trainer
     from lightning.pytorch.core.optimizer import LightningOptimizer
     from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
@@ -26,37 +29,26 @@ except ModuleNotFoundError as error:
         name="lightning",
     ) from error
 
-__all__ = ["Zero1Strategy"]
+__all__ = ["Zero1FabricStrategy", "Zero1Strategy"]
 
 
 class Zero1Strategy(DDPStrategy):
     """DDPStrategy that shards the optimizers which ``configure_optimizers`` returns.
 
-    The named options are those of ShardedOptimizer. The rest go to DDPStrategy, whose ``timeout``
-    holds for the optimizers too. An optimizer that is sharded already keeps its own options.
+    It takes the options of ShardedOptimizer, with ``grad_sync="reduce_scatter"`` as the default.
+    Other keywords go to DDPStrategy, whose ``timeout`` holds for the optimizers too. An optimizer
+    that is sharded already keeps its own options.
     """
 
     strategy_name = "zero1"
 
-    def __init__(
-        self,
-        *,
-        grad_sync: str = "reduce_scatter",
-        partition: str = "auto",
-        bucket_cap_mb: float = DEFAULT_BUCKET_CAP_MB,
-        master_dtype: torch.dtype | None = None,
-        reduce_dtype: torch.dtype | None = None,
-        **kw: Any,
-    ) -> None:
+    def __init__(self, **kw: Any) -> None:
         if kw.get("model_averaging_period") is not None:
             raise ValueError(
                 "model_averaging_period lets each rank train weights of its own, which a sharded "
                 "optimizer cannot; leave it out, or use DDPStrategy"
             )
-        # Checked here, before any process is launched.
-        self._options = Options(
-            kw.get("process_group"), grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype
-        )
+        self._options = _take_options(kw)
         super().__init__(**kw)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -88,6 +80,60 @@ class Zero1Strategy(DDPStrategy):
             # As under strategy="ddp", where manual optimization leaves each rank its own buffers.
             self.model.require_forward_param_sync = False
         return output
+
+
+class Zero1FabricStrategy(fabric.DDPStrategy):
+    """The same for Fabric: shards the optimizers given to ``setup`` or ``setup_optimizers``."""
+
+    def __init__(self, **kw: Any) -> None:
+        self._options = _take_options(kw)
+        # Models and optimizers are set up in any order, and one optimizer may serve two models.
+        self._wrappers: list[weakref.ref[nn.Module]] = []
+        self._waiting: list[weakref.ref[Optimizer]] = []
+        super().__init__(**kw)
+
+    def setup_module(self, module: nn.Module) -> DistributedDataParallel:
+        wrapper = super().setup_module(module)
+        self._wrappers.append(weakref.ref(wrapper))
+        self._shard_what_is_covered()
+        return wrapper
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._waiting.append(weakref.ref(optimizer))
+        self._shard_what_is_covered()
+        return optimizer
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        if (reference := weakref.ref(optimizer)) in self._waiting:
+            self._waiting.remove(reference)
+            if any(self._covered(optimizer)):
+                warnings.warn(
+                    f"{type(optimizer).__name__} stays unsharded: it holds a tensor of no model "
+                    "that Fabric has set up, which may differ between ranks; give that tensor an "
+                    "optimizer of its own",
+                    stacklevel=3,
+                )
+        return super().optimizer_step(optimizer, **kwargs)
+
+    def _covered(self, optimizer: Optimizer) -> list[bool]:
+        wrappers = [w for reference in self._wrappers if (w := reference()) is not None]
+        known = {id(param) for wrapper in wrappers for param in wrapper.parameters()}
+        return [id(param) in known for group in optimizer.param_groups for param in group["params"]]
+
+    def _shard_what_is_covered(self) -> None:
+        for reference in list(self._waiting):
+            if (optimizer := reference()) is not None and all(self._covered(optimizer)):
+                self._waiting.remove(reference)
+                if not isinstance(optimizer, ShardedOptimizer):
+                    _shard_in_place(optimizer, self._options)
+
+
+def _take_options(kw: dict[str, Any]) -> Options:
+    """Takes ours out of a strategy's keywords, and checks them before any process is launched."""
+    names = {field.name for field in dataclasses.fields(Options)} - {"process_group", "timeout"}
+    kw.setdefault("grad_sync", "reduce_scatter")
+    given = {name: kw.pop(name) for name in names & kw.keys()}
+    return Options(kw.get("process_group"), **given)
 
 
 def _should_shard(optimizer: Optimizer, module: nn.Module) -> bool:
@@ -134,9 +180,6 @@ class _IdleScheduler(LRScheduler):
         pass
 
 
-StrategyRegistry.register(
-    Zero1Strategy.strategy_name,
-    Zero1Strategy,
-    description="DDP with sharded optimizer state and gradients",
-    override=True,
-)
+_DESCRIPTION = "DDP with sharded optimizer state and gradients"
+StrategyRegistry.register("zero1", Zero1Strategy, _DESCRIPTION, override=True)
+fabric.STRATEGY_REGISTRY.register("zero1", Zero1FabricStrategy, _DESCRIPTION, override=True)
