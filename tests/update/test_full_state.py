@@ -12,6 +12,7 @@ from torch import nn
 
 from tests.harness import cpu_only, ranks
 from tests.reference import ADAMW, SGD, assert_same, batch, compare, mlp, rank, train, whole
+from zero1_optim.update.exposure import Exposure
 
 
 def moments(job):
@@ -182,3 +183,25 @@ def test_one_ranks_state_dict_has_exactly_its_own_edits(partition):
         tensor.fill_(7)
     dist.barrier()
     assert any((buffer == 7).any() for buffer in buffers())
+
+
+@ranks(2)
+def test_a_slow_peer_is_not_taken_for_one_that_edits():
+    """Rank 1 is still in its first look at the state, and then still in a step."""
+    job = compare(optimizer=SGD())
+    mark = Exposure.mark
+
+    def late(*args):
+        time.sleep(0.2 * rank())
+        mark(*args)
+
+    Exposure.mark = late
+    if rank() == 1:
+        moments(job)
+    else:
+        time.sleep(0.1)
+        job.opt.state_dict()
+    train(job, 1)
+    saved = job.opt.state_dict()["state"]
+    with job.opt.full_state():
+        assert_same(list(saved.values()), [job.opt.state[p] for p in job.module.parameters()])

@@ -25,6 +25,7 @@ _CATCH_UP_SECONDS = 60.0  # for one that is known to be behind
 class _Edits(NamedTuple):
     """One rank's, since the last joint change of the state."""
 
+    changes: int  # joint ones that it has finished
     most: int  # of any one value
     total: int
     collectives: int  # of the user's that it had started when it last asked for the state
@@ -37,7 +38,8 @@ class Exposure:
         self.begun = False
         self.channel: Channel | None = None
         self._state, self._reading = state, False
-        self._before: dict[tuple[int, Any], tuple[int, int]] = {}
+        self._changes_begun = self._changes = 0
+        self._before: dict[tuple[int, Any], tuple[int, int]] | None = None  # until it is marked
         self._collectives = -1  # negative if nobody has asked since the last joint change
 
     def note_access(self) -> None:
@@ -45,6 +47,7 @@ class Exposure:
 
     def unmark(self) -> None:
         """Before the optimizer itself works on the state."""
+        self._changes_begun += 1
         for entry in self._entries().values() if self.begun else ():
             for value in entry.values():
                 if type(value) is Partial:
@@ -59,6 +62,7 @@ class Exposure:
                 for value in entries.get(key, {}).values():
                     if type(value) is Tensor and value.shape == shape:
                         value.__class__ = Partial
+        self._changes = self._changes_begun
 
     @contextlib.contextmanager
     def serve(self, sender: int) -> Iterator[list[Any]]:
@@ -94,10 +98,12 @@ class Exposure:
         start = time.monotonic()
         while True:
             theirs = self._ask(rank)
-            limit = _CATCH_UP_SECONDS if theirs.most < mine.most else _SETTLE_SECONDS
+            late = theirs.changes < mine.changes  # so it takes a step's own writes for edits
+            limit = _CATCH_UP_SECONDS if late or theirs.most < mine.most else _SETTLE_SECONDS
             untouched = mine.collectives < 0 and not mine.most
             beside = theirs.reading and theirs.most >= mine.most
-            if untouched or beside or theirs.blocked or time.monotonic() > start + limit:
+            settled = not late and (untouched or beside or theirs.blocked)
+            if settled or time.monotonic() > start + limit:
                 return theirs
             time.sleep(0.01)
 
@@ -107,12 +113,14 @@ class Exposure:
         return _Edits(*edits)._replace(blocked=self.channel.monitor.is_ahead(status))
 
     def _edits(self) -> _Edits:
-        before, now = self._before, self._snapshot() if self.begun else {}
+        changes, marked = self._changes, self._before
+        before, now = ({}, {}) if marked is None else (marked, self._snapshot())
         counts = [1] * len(before.keys() - now.keys())
         for key, (identity, version) in now.items():
             was, since = before.get(key, (0, 0))
             counts.append(version - since if identity == was else 1)
-        return _Edits(max(counts, default=0), sum(counts), self._collectives, self._reading)
+        most = max(counts, default=0)
+        return _Edits(changes, most, sum(counts), self._collectives, self._reading)
 
     def _entries(self) -> dict[int, State]:
         return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}
