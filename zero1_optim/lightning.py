@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .layout.options import Options
 from .optimizer import ShardedOptimizer, sharded
+from .run.in_place import divert_methods
 
 try:
     from lightning.fabric import strategies as fabric
@@ -101,6 +102,8 @@ class Zero1FabricStrategy(fabric.DDPStrategy):
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self._waiting.append(weakref.ref(optimizer))
         self._shard_what_is_covered()
+        if not isinstance(optimizer, ShardedOptimizer):
+            divert_methods(type(optimizer))  # Fabric's proxy is about to inherit them
         return optimizer
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:

@@ -163,6 +163,63 @@ def inside_a_wrapper():
     return outcome(model, optimizer.inner)
 
 
+class Averaging(torch.optim.Optimizer):
+    """Has a method that needs the state, attributes, and a ``zero_grad`` of its own."""
+
+    KIND = "averaging"
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.steps, self.rate, self.cleared = 0, 0.5, []
+
+    @property
+    def twice(self):
+        return 2 * self.steps
+
+    @torch.no_grad()
+    def step(self):
+        self.steps += 1
+        for param in self.param_groups[0]["params"]:
+            param.sub_(param.grad, alpha=self.rate)
+            self.state[param].setdefault("sum", torch.zeros_like(param)).add_(param)
+
+    @torch.no_grad()
+    def eval(self):
+        for param in self.param_groups[0]["params"]:
+            param.copy_(self.state[param]["sum"] / self.steps)
+
+    def zero_grad(self):
+        super().zero_grad()
+        self.cleared.append(True)
+
+
+def a_class_of_its_own_behind_a_proxy():
+    """The proxy is made as Lightning makes its own."""
+    model = DDP(mlp())
+    optimizer = Averaging(model.parameters())
+    forwarding = {"__getattr__": lambda self, name: getattr(optimizer, name)}
+    proxy = object.__new__(type("Proxy", (optimizer.__class__,), forwarding))
+    train(model, optimizer)
+    optimizer.rate = 2.0
+    train(model, optimizer)
+    proxy.eval()
+    optimizer.zero_grad()
+    assert (optimizer.KIND, optimizer.twice, optimizer.cleared) == ("averaging", 12, [True])
+    return outcome(model, proxy)[0], outcome(model, optimizer)[1]
+
+
+def uneven_inputs_later():
+    model = DDP(mlp())
+    train(model, optimizer := adamw(model.parameters()))
+    with model.join(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*keeps averaging")
+        for step in range(2 + rank()):
+            optimizer.zero_grad()
+            model(batch(step)).square().mean().backward()
+            optimizer.step()
+    return outcome(model)[0], outcome(model, optimizer)[1]
+
+
 def pickled_whole():
     model = DDP(mlp())
     optimizer = adamw(model.parameters())
@@ -215,6 +272,8 @@ def test_loops_give_the_same_result_sharded():
         one_optimizer_over_two_wrappers,
         a_group_added_later,
         inside_a_wrapper,
+        a_class_of_its_own_behind_a_proxy,
+        uneven_inputs_later,
         a_forward_pass_on_one_rank,
         a_slow_rank,
     ]

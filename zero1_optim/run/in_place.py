@@ -5,6 +5,8 @@ type is no subclass of the old one, whose methods would take a shard for the who
 reports the old one as ``__class__``, which is what ``isinstance`` and pickle ask.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,8 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..optimizer import ShardedOptimizer
+
+_WHOLE_STATE = ("state_dict", "load_state_dict", "add_param_group")
 
 
 class InPlace(ShardedOptimizer):
@@ -25,6 +29,13 @@ class InPlace(ShardedOptimizer):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self._plain_cls
+
+    def __getattr__(self, name: str) -> Any:
+        """The old class's constants and properties. ShardedOptimizer sees to its methods."""
+        found = getattr(self._plain_cls, name, None)
+        if found is None or name.startswith("_") or inspect.isroutine(found):
+            return super().__getattr__(name)  # type: ignore[misc]
+        return found.__get__(self) if isinstance(found, property) else found
 
     @_torch.never_compile
     def step(self, *args: Any, **kw: Any) -> Any:
@@ -55,8 +66,46 @@ def shard_in_place(
     # A patched step stays. It calls the old class's, which the watcher has diverted.
     dropped = ("state", "param_groups", _torch.UNSCALES_ITSELF)
     kept = {key: value for key, value in vars(optimizer).items() if key not in dropped}
-    names = {"__module__": plain_cls.__module__, "_plain_cls": plain_cls}
+    names: dict[str, Any] = {"__module__": plain_cls.__module__, "_plain_cls": plain_cls}
+    names["zero_grad"] = plain_cls.zero_grad  # which needs no state
+    if not built._engine.inner_class.elementwise:
+        own = built._engine.inner_class.attributes or {}
+        scalars = [key for key in own if key in kept and isinstance(own[key], int | float | str)]
+        names.update({key: _of_the_inner_optimizer(key) for key in scalars})
+    divert_methods(plain_cls)
     optimizer.__class__ = type(plain_cls.__name__, (InPlace,), names)
     # The engine stops when `built` is collected.
     ours = {"defaults": kept["defaults"], "_built": built, "_after_step": after_step}
     optimizer.__dict__ = kept | vars(built) | ours
+
+
+def _of_the_inner_optimizer(name: str) -> property:
+    """A counter that the class's step advances, or a setting that the script changes for it."""
+
+    def inner(optimizer: Any) -> Optimizer:
+        return optimizer._engine.local.updater.inner
+
+    return property(
+        lambda self: getattr(inner(self), name),
+        lambda self, value: setattr(inner(self), name, value),
+    )
+
+
+def divert_methods(cls: type[Optimizer]) -> None:
+    """Lightning's proxies inherit the plain class's methods, which would see only one shard."""
+    for name in dir(cls):
+        method = inspect.getattr_static(cls, name)
+        ours = name in _WHOLE_STATE or not (name.startswith("_") or hasattr(Optimizer, name))
+        if ours and inspect.isfunction(method) and not hasattr(method, "diverted"):
+            setattr(cls, name, _diverted(name, method))
+
+
+def _diverted(name: str, plain_method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain_method)
+    def method(optimizer: Any, *args: Any, **kw: Any) -> Any:
+        if "state" not in vars(optimizer) and hasattr(optimizer, "_built"):
+            return getattr(optimizer._built, name)(*args, **kw)
+        return plain_method(optimizer, *args, **kw)
+
+    vars(method)["diverted"] = True
+    return method

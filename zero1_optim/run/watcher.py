@@ -9,11 +9,13 @@ import gc
 import sys
 import traceback
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -43,17 +45,19 @@ def start(flags: dict[str, Any], unreported: str | None) -> None:
     watcher = Watcher(read_options(flags), Report(unreported))
     _torch.on_new_optimizer(watcher.notice_optimizer)
     nn.modules.module.register_module_module_registration_hook(watcher.notice_module)
-    _complete_the_state_dicts_of_proxies()
+    _add_to_later_joins(watcher.sharded)
     _torch.ddp_pickle_without_hooks_of("zero1_optim.")
 
 
 class Watcher:
     def __init__(self, options: dict[str, Any], report: Report) -> None:
         self._options, self._report = options, report
-        # Both are in the order of building, which is the same on every rank.
+        # These are in the order of building, which is the same on every rank.
         self._plain: weakref.WeakKeyDictionary[Optimizer, _Plain] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, dict[int, str]]
         self._wrappers = weakref.WeakKeyDictionary()
+        self.sharded: weakref.WeakKeyDictionary[Optimizer, list[weakref.ref[nn.Module]]]
+        self.sharded = weakref.WeakKeyDictionary()
 
     # Noticing.
 
@@ -191,6 +195,7 @@ class Watcher:
         except Exception as error:  # the script works without us, so it must go on
             return str(error) or type(error).__name__
         del self._plain[optimizer]
+        self.sharded[optimizer] = list(map(weakref.ref, wrappers))
         assert isinstance(optimizer, InPlace)
         self._report.sharded(optimizer)
         return None
@@ -202,13 +207,13 @@ def _default_grad_sync(wrappers: list[DistributedDataParallel]) -> str:
     return "auto" if manual else "reduce_scatter"
 
 
-def _complete_the_state_dicts_of_proxies() -> None:
-    """Lightning's proxy inherits ``state_dict`` from the plain class, and would save one shard."""
-    plain_state_dict = Optimizer.state_dict
+def _add_to_later_joins(sharded: Mapping[Any, list[Any]]) -> None:
+    """A rank that has run out of inputs must go on updating its shard for the others."""
+    plain_init = Join.__init__
 
-    @functools.wraps(plain_state_dict)
-    def state_dict(optimizer: Any) -> dict[str, Any]:
-        shows_a_shard = "state" not in vars(optimizer) and hasattr(optimizer, "_built")
-        return optimizer._built.state_dict() if shows_a_shard else plain_state_dict(optimizer)
+    @functools.wraps(plain_init)
+    def init(join: Join, joinables: list[Any], *args: Any, **kw: Any) -> None:
+        ours = [o for o, wrappers in sharded.items() if any(w() in joinables for w in wrappers)]
+        plain_init(join, [*joinables, *ours], *args, **kw)
 
-    Optimizer.state_dict = state_dict  # type: ignore[assignment,method-assign]
+    Join.__init__ = init  # type: ignore[assignment,method-assign]
