@@ -44,6 +44,7 @@ class Registry:
         self.save: BackgroundSave | None = None  # the latest, until something has waited for it
         self.warned_of_partial_state = False
         self.subclasses: dict[type, Any] = {}  # what `sharded` has made
+        self.optimizer_packages: set[str] = set()  # whose objects may be rebuilt from saved state
 
 
 registry = Registry()

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from argparse import Namespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.reference import (
     train,
 )
 from zero1_optim import ShardedAdamW, ShardedOptimizer, sharded
+from zero1_optim.comm import codec
 
 
 class Particular(torch.optim.Optimizer):
@@ -210,3 +212,70 @@ def test_positional_arguments():
     for each in (optimizer, pickle.loads(pickle.dumps(optimizer))):
         assert [each.defaults[key] for key in ("lr", "betas", "eps")] == [0.3, (0.5, 0.6), 1]
     assert sharded(Averaging)(mlp().parameters(), 0.2).param_groups[0]["lr"] == 0.2
+
+
+def test_no_class_is_rebuilt_that_the_user_has_not_allowed():
+    with torch.serialization.safe_globals([Namespace]):
+        data = codec.encode(Namespace(a=1), [])
+    with pytest.raises(TypeError, match="argparse.Namespace, which is not allowed here"):
+        codec.decode(data, [])
+
+
+class Clipping(torch.optim.SGD):
+    def __init__(self, params, max_norm=1.0):
+        super().__init__(params, lr=0.1)
+        self.max_norm = max_norm
+
+    def step(self, closure=None):
+        if self.max_norm:
+            torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], self.max_norm)
+        super().step()
+
+
+class Communicating(torch.optim.SGD):
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            dist.all_reduce(param.grad)
+        super().step()
+
+
+class Delegating(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.base = torch.optim.Adam(self.param_groups)
+        self.state_dict = self.base.state_dict
+
+    def step(self, closure=None):
+        self.base.step()
+
+
+class SecondOrder(torch.optim.SGD):
+    def step(self, closure=None):
+        params = self.param_groups[0]["params"]
+        torch.autograd.grad([param.grad.sum() for param in params], params)
+
+
+class Decaying(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step()
+        for param in self.param_groups[0]["params"]:
+            param *= 0.9
+
+
+@ranks(2)
+def test_what_the_probe_finds():
+    for cls, reason in (
+        (Clipping, "whole model.*Pass max_norm=None"),
+        (Communicating, "collectives of its own"),
+        (Delegating, "state outside optimizer.state"),
+        (SecondOrder, "differentiates the gradients"),
+    ):
+        with pytest.raises(ValueError, match=f"{cls.__name__} cannot be sharded.*{reason}"):
+            ShardedOptimizer(cls, mlp().parameters())
+    compare(optimizer={"cls": Clipping, "max_norm": None})
+
+    def without_the_first_layer(job, step):
+        job.module[0].zero_grad()
+
+    compare(lambda job: train(job, between=without_the_first_layer), optimizer={"cls": Decaying})

@@ -1,34 +1,80 @@
-"""Nested values as JSON plus raw tensors, so that nothing a peer sends is ever unpickled."""
+"""Nested values as JSON plus raw tensors, so that nothing which arrives can run code.
+
+An object or a tensor subclass travels as the name of its class and its attributes. It is rebuilt
+without importing anything or calling any method, and only if the user has allowed its class: by
+training with an optimizer from the same package, or with ``torch.serialization.add_safe_globals``.
+Any other value must pass ``torch.load(weights_only=True)``.
+"""
 
 import base64
 import contextlib
+import enum
 import io
+import json
+import sys
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _torch
+from .._registry import registry
+
 _SEQUENCES = {"list": list, "tuple": tuple, "Size": torch.Size}
+_SCALARS = (bool, int, float, str)
+_DEEPEST = 50
+
+Supply = Callable[[torch.dtype, list[int]], Tensor]  # gives the next tensor
 
 
-def encode(value: Any, tensors: list[Tensor], where: str = "the value") -> Any:
+def encode(value: Any, tensors: list[Tensor], where: str = "the value", depth: int = 0) -> Any:
     """Returns JSON data that describes ``value``, and appends its tensors to ``tensors``."""
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or type(value) in _SCALARS:
         return value
-    if type(value) in (Tensor, torch.nn.Parameter):
+    if depth > _DEEPEST:
+        raise TypeError(f"{where[:80]}... refers to itself; keep no cycles in optimizer state")
+
+    def inner(item: Any, suffix: str = "") -> Any:
+        return encode(item, tensors, where + suffix, depth + 1)
+
+    cls = type(value)
+    if cls in (Tensor, torch.nn.Parameter):
         tensors.append(value.to_dense() if value.is_sparse else value.detach())
         return ["tensor", str(value.dtype), list(value.shape)]
     if isinstance(value, torch.dtype):
         return ["dtype", str(value)]
     if isinstance(value, dict):
-        pairs = value.items()
-        return ["dict", [[encode(k, []), encode(v, tensors, f"{where}[{k!r}]")] for k, v in pairs]]
-    if type(value) in _SEQUENCES.values():
-        return [type(value).__name__, [encode(item, tensors, where) for item in value]]
-    raise TypeError(
-        f"{where} is a {type(value).__name__}, which cannot travel between ranks: optimizer state "
-        "must be plain tensors, numbers and strings, or lists, tuples and dicts of them"
-    )
+        return ["dict", [[inner(k), inner(v, f"[{k!r}]")] for k, v in value.items()]]
+    if cls in _SEQUENCES.values():
+        return [cls.__name__, list(map(inner, value))]
+    if cls is deque:
+        return ["deque", list(map(inner, value)), value.maxlen]
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        return ["numpy", value.item(), value.dtype.name]
+    if _find(cls.__module__, cls.__qualname__) is cls:
+        name = [cls.__module__, cls.__qualname__]
+        if isinstance(value, enum.Enum):
+            return ["enum", name, value.name]
+        if not isinstance(value, Tensor):
+            return ["object", name, inner(vars(value))]
+        if _has_no_data(cls):
+            return ["wrapper", name, inner(vars(value)), str(value.dtype), list(value.shape)]
+        with _torch.without_torch_function():
+            return ["subclass", name, inner(vars(value)), inner(value.as_subclass(Tensor))]
+    if isinstance(value, _SCALARS):
+        return json.loads(json.dumps(value))  # without its class
+    try:
+        from_text(text := to_text(value))
+    except Exception as error:
+        raise TypeError(
+            f"{where} is a {cls.__module__}.{cls.__qualname__}, which cannot travel between ranks "
+            "or be read back safely. Allow its class with torch.serialization.add_safe_globals on "
+            "every rank, or keep tensors, numbers, strings, lists and dicts instead"
+        ) from error
+    return ["weights_only", text]
 
 
 def encodable(mapping: dict[Any, Any]) -> dict[Any, Any]:
@@ -43,17 +89,25 @@ def encodable(mapping: dict[Any, Any]) -> dict[Any, Any]:
 
 def decode(data: Any, tensors: list[Tensor]) -> Any:
     """Rebuilds a value with empty host tensors, which are appended to ``tensors`` to be filled."""
-    if not isinstance(data, list):
-        return data
-    kind, body = data[:2]
-    if kind == "tensor":
-        tensors.append(torch.empty(data[2], dtype=_dtype(body), device="cpu"))
+
+    def supply(dtype: torch.dtype, shape: list[int]) -> Tensor:
+        tensors.append(torch.empty(shape, dtype=dtype, device="cpu"))
         return tensors[-1]
-    if kind == "dtype":
-        return _dtype(body)
-    if kind == "dict":
-        return {decode(key, []): decode(item, tensors) for key, item in body}
-    return _SEQUENCES[kind]([decode(item, tensors) for item in body])
+
+    return _decode(data, supply)
+
+
+def rebuild(data: Any, tensors: list[Tensor]) -> Any:
+    """The value again, from all that `encode` made of it."""
+    remaining = iter(tensors)
+    return _decode(data, lambda dtype, shape: next(remaining))
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of a value in which every plain tensor has been changed, at any depth."""
+    tensors: list[Tensor] = []
+    data = encode(value, tensors)
+    return rebuild(data, list(map(change, tensors)))
 
 
 def to_text(value: Any) -> str:
@@ -67,5 +121,71 @@ def from_text(text: str) -> Any:
     return torch.load(io.BytesIO(base64.b64decode(text)), map_location="cpu", weights_only=True)
 
 
+def _decode(data: Any, supply: Supply) -> Any:
+    if not isinstance(data, list):
+        return data
+    kind, body, *rest = data
+    if kind == "tensor":
+        return supply(_dtype(body), rest[0])
+    if kind == "dtype":
+        return _dtype(body)
+    if kind == "dict":
+        return {_decode(key, supply): _decode(item, supply) for key, item in body}
+    if kind == "numpy":
+        return np.dtype(rest[0]).type(body)
+    if kind == "weights_only":
+        return from_text(body)
+    if kind in ("enum", "object", "wrapper", "subclass"):
+        return _instance(kind, body, rest, supply)
+    items = [_decode(item, supply) for item in body]
+    return deque(items, *rest) if kind == "deque" else _SEQUENCES[kind](items)
+
+
+def _instance(kind: str, name: list[str], rest: list[Any], supply: Supply) -> Any:
+    cls = _find(*name)
+    if cls is None:
+        raise TypeError(
+            f"the optimizer's state holds a {'.'.join(name)}, which is not allowed here; import "
+            "that class, and pass it to torch.serialization.add_safe_globals"
+        )
+    if kind == "enum":
+        return cls.__members__[rest[0]]
+    attributes = _decode(rest[0], supply)
+    if kind == "object":
+        value = object.__new__(cls)
+    elif kind == "subclass":
+        value = Tensor.as_subclass(_decode(rest[1], supply), cls)
+    else:
+        devices = (v.device for v in attributes.values() if isinstance(v, Tensor))
+        device, dtype = next(devices, "cpu"), _dtype(rest[1])
+        value = _torch.make_wrapper_subclass(cls, rest[2], dtype=dtype, device=device)
+    vars(value).update(attributes)
+    return value
+
+
+def _find(module: str, qualname: str) -> Any:
+    """The class, if it is loaded and allowed, and its attributes are all there is to it."""
+    cls: Any = sys.modules.get(module)
+    for name in qualname.split("."):
+        cls = getattr(cls, "__dict__", {}).get(name)
+    if not isinstance(cls, type):
+        return None
+    chosen = cls.__module__.partition(".")[0] in registry.optimizer_packages
+    if not (chosen or cls in torch.serialization.get_safe_globals()) or hasattr(cls, "__del__"):
+        return None
+    if issubclass(cls, enum.Enum):
+        return None if issubclass(cls, enum.Flag) else cls
+    if issubclass(cls, Tensor):
+        return None if any(vars(base).get("__slots__") for base in cls.__mro__) else cls
+    special = "__new__ __slots__ __reduce__ __reduce_ex__ __getstate__ __setstate__".split()
+    plain = not any(vars(base).get(name) for base in cls.__mro__[:-1] for name in special)
+    return cls if plain and cls.__dictoffset__ else None
+
+
+def _has_no_data(cls: type[Tensor]) -> bool:
+    """Such a subclass keeps its data in attributes, as quantised state does."""
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def _dtype(name: str) -> torch.dtype:
-    return getattr(torch, name.removeprefix("torch."))
+    return vars(torch)[name.removeprefix("torch.")]

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _torch
@@ -16,6 +17,7 @@ from ..comm.channel import Channel
 from ..layout.parameters import Groups, Layout, hyperparameters
 
 _AWAITED = "the values that the optimizer's class keeps in its groups"
+_RANKS_SHARE = "numerator_weighted"  # D-Adaptation keeps only its rank's term of this running sum
 
 
 class GroupValues:
@@ -58,7 +60,9 @@ class GroupValues:
                 values, device = codec.from_text(text), groups[n]["params"][0].device
                 groups[n].update(values, **{key: values[key].to(device) for key in on_device})
 
-    def check_every_rank_steps(self, stepping: list[bool], name: str) -> None:
+    @contextlib.contextmanager
+    def own_sums(self, stepping: list[bool], name: str) -> Iterator[None]:
+        """For a step of a class that adds up over the ranks. Between steps, groups hold totals."""
         busy = set().union(*self._group_owners(stepping))
         if 0 < len(busy) < self._layout.plan.world_size:
             raise RuntimeError(
@@ -66,6 +70,15 @@ class GroupValues:
                 "that has a gradient, and the others would stay away; give it only parameters that "
                 "train, at least one for each rank, or use it as a plain optimizer"
             )
+        groups = [group for group in self._layout.params.groups if _RANKS_SHARE in group]
+        for group in groups:
+            group[_RANKS_SHARE] = group[_RANKS_SHARE] / self._layout.plan.world_size
+        yield
+        if groups and self._channel is not None:
+            shares = [float(group[_RANKS_SHARE]) for group in groups]
+            mine = torch.tensor(shares, dtype=torch.float64, device="cpu")
+            for group, total in zip(groups, self._channel.gate.total(mine, _AWAITED).tolist()):
+                group[_RANKS_SHARE] = total
 
     def _group_owners(self, active: list[bool]) -> list[set[int]]:
         owners: list[set[int]] = [set() for _ in self._layout.params.groups]

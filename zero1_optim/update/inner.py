@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._registry import registry
 from ..layout.parameters import Groups, hyperparameters
 from . import packages
-from .probe import Coupling, probe, writes_idle
+from .probe import Needs, Probe
 
 
 def _torch_classes(*names: str) -> tuple[type, ...]:
@@ -25,6 +26,7 @@ _ELEMENTWISE = _torch_classes(
     *"Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()
 )
 _WHOLE_TENSORS = _torch_classes("Adafactor", "Muon", "SparseAdam")
+_SCALAR = int | float | str
 
 
 class InnerClass:
@@ -54,7 +56,14 @@ class InnerClass:
         self.given: Groups = []  # each group's options as the user wrote them
         self.defaults: dict[str, Any] = {}  # as the class resolves them
         self.writes_idle = False  # whether its step may change a parameter that has no gradient
+        self.needs_hessian = False  # whether its step must be given what it would get by autograd
+        registry.optimizer_packages |= packages.packages_of(cls)
         self._signature = inspect.signature(cls.__init__).parameters
+        if [*self._signature][1:2] == ["model"]:
+            raise TypeError(
+                f"{self.name} cannot be sharded: it takes the whole model, not its parameters. Use "
+                "it as a plain optimizer under DistributedDataParallel"
+            )
 
     def construct(self, groups: Groups) -> Optimizer:
         if self.attributes is None:
@@ -114,7 +123,7 @@ class InnerClass:
         if key in self._signature and isinstance(self._signature[key].default, list | tuple | str):
             return True
         short = len(items) <= 3 and all(isinstance(i, numbers.Real | Tensor | None) for i in items)
-        return key in self.defaults and (short or key not in self._signature)
+        return short if key in self._signature else key in self.defaults or key in self.arguments
 
     def sums_over_ranks(self, groups: Groups) -> bool:
         return any(group.get(packages.OWN_SUMS) for group in groups)
@@ -152,43 +161,70 @@ class InnerClass:
 
     def choose_partition(self, wanted: str, groups: Groups) -> str:
         """Returns "elements" or "tensors", or refuses a class that cannot be divided so."""
-        coupling = self._coupling(groups)
-        if coupling is Coupling.MODEL:
-            raise ValueError(
-                f"{self.name} cannot be sharded: its step depends on the whole model, through sums "
-                "over all parameters or by evaluating the closure. Use it as a plain optimizer "
-                "under DistributedDataParallel, or switch off the option that couples parameters, "
-                "such as built-in gradient clipping"
-            )
-        if wanted == "elements" and coupling is Coupling.TENSOR:
-            raise ValueError(
-                f'{self.name} needs whole tensors, so partition="elements" would change its '
-                'result; use partition="tensors" or "auto"'
-            )
+        probes = self._check(groups)
         if wanted == "auto":
             return "elements" if self.elementwise else "tensors"
+        if wanted == "elements" and not self.elementwise:
+            whole = packages.is_blockwise(self.cls)
+            if whole or not probes or not all(probe.is_elementwise() for probe in probes):
+                raise ValueError(
+                    f'{self.name} needs whole tensors, so partition="elements" would change its '
+                    'result; use partition="tensors" or "auto"'
+                )
         return wanted
 
-    def _coupling(self, groups: Groups) -> Coupling:
-        if self.elementwise:
-            return Coupling.NONE
-        if self.cls in _WHOLE_TENSORS:
-            return Coupling.TENSOR
-        closure = inspect.signature(self.cls.step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
-            return Coupling.MODEL
+    def _check(self, groups: Groups) -> list[Probe]:
+        """Refuses a class that cannot be sharded at all. Returns a probe for each kind of group."""
+        if self.elementwise or self.cls in _WHOLE_TENSORS:
+            return []
+        keywords = inspect.signature(self.cls.step).parameters
+        if "closure" in keywords and keywords["closure"].default is inspect.Parameter.empty:
+            raise self._refusal(Needs.CLOSURE)
         if self.sums_over_ranks(groups):  # which the probe must not start
-            return Coupling.TENSOR
-        blockwise = packages.is_blockwise(self.cls)
-        found: dict[str, Coupling] = {}
-        for options, group in zip(self.given, groups):
+            return []
+        probes: dict[str, Probe] = {}
+        for given, group in zip(self.given, groups):
             # A class may pick its algorithm by group, but hardly by the value of a float.
-            kind = repr({k: v for k, v in options.items() if isinstance(v, bool | str)})
-            if group["params"] and kind not in found:
-                options, like = self._options(options, group, [0] * 3), group["params"][0]
-                found[kind] = probe(self._for_probe, options, like)
-                self.writes_idle |= writes_idle(self._for_probe, options, like)
-        return max([Coupling.TENSOR if blockwise else Coupling.NONE, *found.values()])
+            kind = repr({k: v if isinstance(v, bool | str) else None for k, v in given.items()})
+            if group["params"] and kind not in probes:
+                options, like = self._options(given, group, [0] * 3), group["params"][0]
+                probe = probes[kind] = Probe(self._for_probe, options, like)
+                needs = probe.needs()
+                if needs is Needs.GRAPH and "hessian" in keywords:
+                    self.needs_hessian = True
+                elif needs is not None:
+                    setting = self._setting(options, like) if needs is Needs.MODEL else None
+                    raise self._refusal(needs, setting)
+                repeats_closure, writes_idle = probe.habits()
+                if repeats_closure:
+                    raise self._refusal(Needs.CLOSURE)
+                self.writes_idle |= writes_idle
+        return list(probes.values())
+
+    def _refusal(self, needs: Needs, setting: str | None = None) -> ValueError:
+        remedy = f"Pass {setting}, or use" if setting else "Use"
+        return ValueError(
+            f"{self.name} cannot be sharded: {needs.value}. {remedy} it as a plain optimizer under "
+            "DistributedDataParallel"
+        )
+
+    def _setting(self, options: dict[str, Any], like: Tensor) -> str | None:
+        """Looks for an argument with which the class no longer depends on the whole model."""
+        if packages.OWN_SUMS in self._signature:
+            return f"{packages.OWN_SUMS}=True, with which it adds up its sums over the ranks"
+        for key, declared in self._signature.items():
+            now = {**self.arguments, **options}.get(key, declared.default)
+            limit = isinstance(now, int | float) and ("clip" in key or "norm" in key)
+            for value in [not now] if isinstance(now, bool) else [None, 0.0] * limit:
+                other = InnerClass(
+                    self.cls, self.arguments | {key: value}, self.attributes, self.positional
+                )
+                probe = Probe(
+                    other._for_probe, {k: v for k, v in options.items() if k != key}, like
+                )
+                if probe.trains() and probe.needs() is None:
+                    return f"{key}={value}, which switches that off"
+        return None
 
     def _for_probe(self, groups: Groups) -> Optimizer:
         return packages.for_probe(self.construct(groups))
@@ -207,9 +243,18 @@ def cloned_class(optimizer: Optimizer) -> InnerClass:
 
 
 def copy_scalar_attributes(source: Optimizer, target: Optimizer) -> None:
-    """Some classes count steps in an attribute."""
-    attributes = _own_attributes(source).items()
-    vars(target).update({k: v for k, v in attributes if isinstance(v, int | float | str)})
+    """Some classes count steps in an attribute, or in a dict of such."""
+    for key, value in _own_attributes(source).items():
+        if isinstance(value, _SCALAR) or (
+            _names_scalars(value) and _names_scalars(vars(target).get(key))
+        ):
+            vars(target)[key] = copy.copy(value)
+
+
+def _names_scalars(value: Any) -> bool:
+    return type(value) is dict and all(
+        type(k) is str and isinstance(v, _SCALAR) for k, v in value.items()
+    )
 
 
 def _own_attributes(optimizer: Optimizer) -> dict[str, Any]:
@@ -220,7 +265,12 @@ def _own_attributes(optimizer: Optimizer) -> dict[str, Any]:
 def resolve_options(inner_class: InnerClass, groups: Groups, first: int) -> dict[str, Any]:
     """Fills in the class's defaults in the groups from ``first`` on, and returns the defaults."""
     inner_class.given[first:] = map(hyperparameters, groups[first:])
-    sketch, _ = inner_class.sketch(groups, lambda dtype: dtype)
+    sketch, stand_ins = inner_class.sketch(groups, lambda dtype: dtype)
+    if cast := {s.dtype for param, s in stand_ins.items() if s.dtype != param.dtype}:
+        raise ValueError(
+            f"{inner_class.name} casts its parameters to {cast.pop()}, which on a shard would "
+            "reach only some of them; cast the model first"
+        )
     if any(group.get("differentiable") for group in sketch.param_groups):
         raise ValueError(
             f"{inner_class.name} with differentiable=True cannot be sharded, as autograd cannot "

@@ -1,5 +1,7 @@
 """State dicts in the format of the plain optimizer."""
 
+import contextlib
+from collections import deque
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..comm import codec
 from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters, hyperparameters
 from .inner import InnerClass, copy_scalar_attributes
@@ -32,6 +35,7 @@ class PlainFormat:
         self._inner_class, self._options, self._groups = inner_class, options, groups
         self._sketch, self._stand_ins = inner_class.sketch(groups, options.update_dtype)
         copy_scalar_attributes(inner, self._sketch)
+        self._initial = dict(self._sketch.state)  # what the constructor makes
 
     def pack(self, state: State) -> dict[str, Any]:
         """A state dict from state that is keyed by parameter."""
@@ -94,22 +98,32 @@ class PlainFormat:
             if self._options.update_dtype(params.dtypes[number]) == params.dtypes[number]:
                 part.pop(MASTER, None)
             state[keys[number]] = part
-        self._sketch.load_state_dict({**state_dict, "state": state})
+        self._load(state_dict, state)
         groups = [hyperparameters(group) for group in self._sketch.param_groups]
         loaded = {k: v for k, v in self._sketch.state.items() if not isinstance(k, Tensor)}
         for number, param in enumerate(params.tensors):
             cast = self._sketch.state.get(self._stand_ins[param])
-            if cast:
-                loaded[param] = cast
-                if number in keep_dtypes:
-                    _undo_casts(state[keys[number]], cast)
+            if cast and keys[number] in state:
+                saved = state[keys[number]]
+                loaded[param] = _mended(cast, saved, param.device, number in keep_dtypes)
         for group, sketched in zip(groups, self._sketch.param_groups):
             group.update({k: sketched[k] for k in ("param_names",) if k in sketched})
         return Loaded(loaded, groups, self._sketch)
 
+    def _load(self, state_dict: Mapping[str, Any], state: State) -> None:
+        """A class may count on the entries that its constructor makes, for other ranks' too."""
+        pairs = zip(self._sketch.param_groups, state_dict["param_groups"])
+        initial = {
+            key: self._initial[stand_in]
+            for group, saved in pairs
+            for stand_in, key in zip(group["params"], saved["params"])
+            if self._initial.get(stand_in)
+        }
+        self._sketch.load_state_dict({**state_dict, "state": initial | state})
+
     def _check_class(self, state_dict: Mapping[str, Any]) -> None:
         expected = set(self._sketch.defaults)
-        self._sketch.load_state_dict({**state_dict, "state": {}})  # fills in keys newer than it
+        self._load(state_dict, {})  # fills in keys newer than it
         missing = {key for group in self._sketch.param_groups for key in expected - group.keys()}
         if missing:
             raise ValueError(
@@ -129,9 +143,24 @@ class PlainFormat:
         return factored or not self._inner_class.from_torch
 
 
-def _undo_casts(saved: State, cast: State) -> None:
-    """torch casts all state to the parameter's dtype, which rounds NAdam's and ASGD's scalars."""
-    for key, value in saved.items():
-        if isinstance(value, Tensor) and isinstance(cast.get(key), Tensor):
-            if value.dtype != cast[key].dtype:
-                cast[key] = value.to(cast[key].device)
+def _mended(cast: Any, saved: Any, device: torch.device, keep_dtypes: bool) -> Any:
+    """What torch's loading has made of a saved value, without the harm that it does.
+
+    It casts all tensors to the parameter's dtype, which rounds NAdam's and ASGD's scalars. It takes
+    strings and deques for lists, and leaves the tensors inside other objects on the host.
+    """
+    if isinstance(cast, dict):
+        saved = saved if isinstance(saved, dict) else {}
+        return {k: _mended(v, saved.get(k), device, keep_dtypes) for k, v in cast.items()}
+    if isinstance(cast, Tensor):
+        undo = keep_dtypes and isinstance(saved, Tensor) and saved.dtype != cast.dtype
+        return saved.to(cast.device) if undo else cast
+    if isinstance(cast, str) and isinstance(saved, str):
+        return saved
+    if type(cast) in (list, tuple, deque) and type(saved) is type(cast) and len(saved) == len(cast):
+        items = [_mended(*pair, device, keep_dtypes) for pair in zip(cast, saved)]
+        return deque(items, saved.maxlen) if type(cast) is deque else type(cast)(items)
+    if hasattr(cast, "__dict__"):
+        with contextlib.suppress(TypeError):  # then it was never taken off its device
+            return codec.map_tensors(cast, lambda t: t.to(device) if t.dim() else t)
+    return cast

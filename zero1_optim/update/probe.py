@@ -1,130 +1,170 @@
-"""Finds out by experiment what an unknown optimizer's update of one element depends on."""
+"""Finds out by experiment what an unknown optimizer's update of one element depends on.
 
+It repeats a few steps on three small tensors with one thing changed, and sees what else moves. A
+class that fails on those tensors proves nothing, and is taken to need whole ones.
+"""
+
+import contextlib
 import enum
 import inspect
 import random
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
+from ..comm import codec
 from ..layout.parameters import Groups, hyperparameters
 
 _STEPS = 12  # rules that estimate their own rate hold it still for the first few
+_IDLE_FROM = 3
 
 
-class Coupling(enum.IntEnum):
-    NONE = 0
-    TENSOR = 1
-    MODEL = 2
+class Needs(enum.Enum):
+    """What a class needs that a shard does not have."""
+
+    MODEL = "its step depends on the whole model, through sums or pairs of parameters"
+    CLOSURE = "its step evaluates the closure itself, and so depends on the whole model"
+    GRAPH = "its step differentiates the gradients, and averaged gradients have no graph"
+    COLLECTIVES = "its step runs collectives of its own, which assume every rank has every tensor"
+    OTHER_STATE = "it keeps state outside optimizer.state, where other ranks cannot save it"
 
 
 class _Run(NamedTuple):
     weights: Tensor  # of the middle tensor
-    group: str  # the numbers in the group, where some classes keep their model-wide sums
+    start: Tensor  # the same, when it had its last gradient or else before the first step
     calls: int  # of the closure
-    moved_idle: bool
+    optimizer: Optimizer
+
+    @property
+    def numbers(self) -> str:
+        """Some classes keep their model-wide sums in the group."""
+        values = hyperparameters(self.optimizer.param_groups[0]).items()
+        return repr({key: value for key, value in values if isinstance(value, float | Tensor)})
 
 
-def probe(
-    construct: Callable[[Groups], Optimizer], options: dict[str, Any], like: Tensor
-) -> Coupling:
-    """Repeats a few steps with one thing changed, and sees what else moves.
+class Probe:
+    def __init__(
+        self, construct: Callable[[Groups], Optimizer], options: dict[str, Any], like: Tensor
+    ) -> None:
+        self._construct, self._options = construct, options
+        device = torch.device("cpu") if like.is_meta else like.device
+        # Three tensors, each with its weights followed by a gradient for every step.
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(3, 1 + _STEPS, 8, 8, generator=generator, device="cpu")
+        self._noise, self._data = noise.to(device), (noise + noise[:, :1] + 1).to(device)
+        self._growth = torch.linspace(2, 40, 1 + _STEPS, device=device).view(-1, 1, 1)
+        self._error = ""
+        before = _collectives()
+        self._plain = self._try(self._data)
+        self._communicates = _collectives() != before
 
-    A class that fails on the probe's tensors proves nothing, and is taken to need whole ones.
-    """
-    device = torch.device("cpu") if like.is_meta else like.device
-    generator = torch.Generator().manual_seed(0)
-    # Three tensors, each with its weights followed by a gradient for every step.
-    noise = torch.randn(3, 1 + _STEPS, 8, 6, generator=generator, device="cpu")
-    data = (noise + noise[:, :1] + 1).to(device)
-    growth = torch.linspace(2, 40, 1 + _STEPS, device=device).view(-1, 1, 1)
+    def trains(self) -> bool:
+        return self._plain is not None and not _same(self._plain.weights, self._plain.start)
 
-    neighbours = data.clone()
-    neighbours[0::2] = noise[0::2].flip(1, 2, 3).to(device) * growth  # other signs too
-    half = data.clone()
-    half[1, :, 4:] *= -growth
+    def needs(self) -> Needs | None:
+        plain = self._plain
+        if self._communicates:
+            return Needs.COLLECTIVES
+        if plain is None:
+            if "does not have a grad_fn" in self._error:
+                return Needs.GRAPH
+            asks = "closure" in self._error.lower() or self._try(self._data, closure=True)
+            return Needs.CLOSURE if asks else None
+        neighbours = self._data.clone()
+        neighbours[0::2] = self._noise[0::2].flip(1, 2, 3) * self._growth  # other signs too
+        beside = self._try(neighbours)
+        if beside and not (
+            plain.numbers == beside.numbers and _same(plain.weights, beside.weights)
+        ):
+            return Needs.MODEL
+        return Needs.OTHER_STATE if _has_other_state(plain.optimizer) else None
 
-    runs = [_try(construct, options, d) for d in (data, neighbours, half, data.flatten(2))]
-    plain, beside, halved, flat = runs
-    if plain is None or beside is None:
-        return Coupling.TENSOR
-    if (
-        plain.calls > _STEPS
-        or plain.group != beside.group
-        or not _same(plain.weights, beside.weights)
-    ):
-        return Coupling.MODEL
-    if halved is None or flat is None:
-        return Coupling.TENSOR
-    alone = _same(plain.weights[:4], halved.weights[:4]) and _same(
-        plain.weights.view(-1), flat.weights
-    )
-    return Coupling.NONE if alone else Coupling.TENSOR
+    def habits(self) -> tuple[bool, bool]:
+        """Whether it repeats the closure, and whether it writes a tensor that has no gradient."""
+        idle = self._try(self._data, closure=True, idle=True)
+        run = idle or self._try(self._data, closure=True)
+        return bool(run and run.calls > _STEPS), bool(idle and not _same(idle.weights, idle.start))
 
+    def is_elementwise(self) -> bool:
+        half = self._data.clone()
+        half[1, :, 4:] *= -self._growth
+        plain, halved, flat = self._plain, self._try(half), self._try(self._data.flatten(2))
+        if plain is None or halved is None or flat is None:
+            return False
+        return _same(plain.weights[:4], halved.weights[:4]) and _same(
+            plain.weights.view(-1), flat.weights
+        )
 
-def writes_idle(
-    construct: Callable[[Groups], Optimizer], options: dict[str, Any], like: Tensor
-) -> bool:
-    """Whether a parameter goes on changing after it has had its last gradient."""
-    generator = torch.Generator().manual_seed(0)
-    data = torch.randn(3, 1 + _STEPS, 8, 6, generator=generator, device="cpu")
-    run = _try(construct, options, data.to("cpu" if like.is_meta else like.device), idle_from=3)
-    return run is not None and run.moved_idle
+    def _try(self, data: Tensor, closure: bool = False, idle: bool = False) -> _Run | None:
+        try:
+            with _same_draws(data.device), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return self._train(data, closure, idle)
+        except Exception as error:
+            self._error = str(error)
+            return None
+
+    def _train(self, data: Tensor, closure: bool, idle: bool) -> _Run:
+        params = [torch.nn.Parameter(series[0].clone()) for series in data]
+        optimizer = self._construct([{**self._options, "params": params}])
+        group = optimizer.param_groups[0]
+        if "lr" in group:  # a rate of zero, as in a warm-up, would hide everything
+            group["lr"] = (group["lr"] or 1e-3) * 1
+        step, start, calls = _torch.bare_step(optimizer), data[1, 0], 0
+
+        def evaluate() -> Tensor:
+            nonlocal calls
+            calls += 1
+            return data.new_ones(())
+
+        takes = closure and "closure" in inspect.signature(step).parameters
+        for index in range(1, 1 + _STEPS):
+            for param, series in zip(params, data):
+                param.grad = series[index].clone()
+            if idle and index >= _IDLE_FROM:
+                start = params[1].detach().clone() if index == _IDLE_FROM else start
+                params[1].grad = None
+            step(optimizer, **({"closure": evaluate} if takes else {}))
+        return _Run(params[1].detach(), start, calls, optimizer)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+    return torch.allclose(a.to(b), b, rtol=0, atol=0, equal_nan=True)
 
 
-def _try(
-    construct: Callable[[Groups], Optimizer],
-    options: dict[str, Any],
-    data: Tensor,
-    idle_from: int = _STEPS + 1,
-) -> _Run | None:
+def _collectives() -> dict[str, int]:
+    world = dist.group.WORLD if dist.is_initialized() else None
+    return {} if world is None else _torch.operations_started(weakref.ref(world))
+
+
+def _has_other_state(optimizer: Optimizer) -> bool:
+    """Whether its state dict has another form, or tensors that do not come from ``state``."""
+    saved = optimizer.state_dict()
+    tensors: list[Tensor] = []
+    if not {"state", "param_groups"} <= saved.keys():
+        return True
+    others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+    codec.encode(codec.encodable(others), tensors)
+    unlent = any(saved["state"].values()) and not any(optimizer.state.values())
+    return unlent or any(tensor.is_floating_point() and tensor.dim() for tensor in tensors)
+
+
+@contextlib.contextmanager
+def _same_draws(device: torch.device) -> Iterator[None]:
     """Every run draws the same random numbers, and leaves the generators as they were."""
-    python_random = random.getstate()
-    devices = [] if data.is_cpu else [data.device]
-    forked = torch.random.fork_rng(devices, device_type=data.device.type if devices else "cuda")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
     try:
-        with forked, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return _train(construct, options, data, idle_from)
-    except Exception:
-        return None
+        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+            yield
     finally:
-        random.setstate(python_random)
-
-
-def _train(
-    construct: Callable[[Groups], Optimizer], options: dict[str, Any], data: Tensor, idle_from: int
-) -> _Run:
-    params = [torch.nn.Parameter(series[0].clone()) for series in data]
-    optimizer = construct([{**options, "params": params}])
-    group = optimizer.param_groups[0]
-    if "lr" in group:  # a rate of zero, as in a warm-up, would hide everything
-        group["lr"] = (group["lr"] or 1e-3) * 1
-    step = _torch.bare_step(optimizer)
-    calls, last = 0, params[1].detach()
-
-    def closure() -> Tensor:
-        nonlocal calls
-        calls += 1
-        return data.new_ones(())
-
-    arguments = {"closure": closure} if "closure" in inspect.signature(step).parameters else {}
-    for index in range(1, 1 + _STEPS):
-        for param, series in zip(params, data):
-            param.grad = series[index].clone()
-        if index == idle_from:
-            last = params[1].detach().clone()
-        if index >= idle_from:
-            params[1].grad = None
-        step(optimizer, **arguments)
-    numbers = {k: v for k, v in hyperparameters(group).items() if isinstance(v, float | Tensor)}
-    return _Run(params[1].detach(), repr(numbers), calls, not _same(last, params[1]))
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,5 +1,6 @@
 """Optimizer state between layouts: the plain format is the layout with a single owner."""
 
+import contextlib
 import copy
 import itertools
 from collections import defaultdict
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm import codec
 from ..comm.rpc import MAX_ITEMS
 from ..layout.parameters import part_shape
 from ..layout.plan import Piece, Plan
@@ -124,6 +126,9 @@ def copy_value(value: Any) -> Any:
         return {key: copy_value(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(copy_value, value))
+    if type(value) is not Tensor:
+        with contextlib.suppress(TypeError):
+            return codec.map_tensors(value, copy_value)
     return copy.deepcopy(value)
 
 

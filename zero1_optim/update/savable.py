@@ -3,7 +3,7 @@
 import warnings
 
 from ..comm import codec
-from ..layout.parameters import Parameters
+from ..layout.parameters import Parameters, hyperparameters
 from .partial import unmarked
 from .runs import State
 
@@ -12,7 +12,8 @@ def warn_if_unsavable(name: str, params: Parameters, state: State) -> None:
     try:
         for number, param in enumerate(params.tensors):
             codec.encode(unmarked(state.get(param, {})), [], f"the state of {params.label(number)}")
+        for index, group in enumerate(params.groups):
+            values = {k: v for k, v in hyperparameters(group).items() if not callable(v)}
+            codec.encode(values, [], f"param_groups[{index}]")
     except TypeError as error:
-        warnings.warn(
-            f"state_dict() and save_checkpoint() will fail for {name}: {error}", stacklevel=2
-        )
+        warnings.warn(f"saving {name} will fail: {error}", stacklevel=2)

@@ -55,12 +55,19 @@ class WholeShard(Updater):
     def begin(self, source: Source, gather: Gather) -> None:
         self._turn += 1
         self._stepping = stepping = source.stepping
-        if self._inner_class.sums_over_ranks(self._params.groups):
-            self.group_values.check_every_rank_steps(stepping, self._inner_class.name)
+        if self._inner_class.needs_hessian and self.keywords.get("hessian") is None:
+            raise RuntimeError(
+                f"{self._inner_class.name} cannot differentiate sharded gradients, which have no "
+                "graph; pass your own estimates as step(hessian=[...]), or use the plain optimizer"
+            )
         keywords = {key: self.cut_argument(value) for key, value in self.keywords.items()}
         updated = self.live() if self._inner_class.writes_idle else [False] * len(stepping)
         updated = [one or other for one, other in zip(stepping, updated)]
-        self.call(functools.partial(self._step, self.inner, **keywords), updated, source, gather)
+        step = functools.partial(self._step, self.inner, **keywords)
+        sums = self._inner_class.sums_over_ranks(self._params.groups)
+        name = self._inner_class.name
+        with self.group_values.own_sums(stepping, name) if sums else contextlib.nullcontext():
+            self.call(step, updated, source, gather)
         self.group_values.settle(stepping)
         source.stepping = updated  # and so they are shared
         if self._turn == 1:

@@ -4,7 +4,7 @@ Most keep their own state, and only edit weights alike on every rank. But timm's
 its slow weights in the wrapped optimizer's entries, and some SAMs take over that dict as their own.
 """
 
-import contextlib
+import weakref
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -33,23 +33,21 @@ def notice_wrapper(optimizer: Optimizer, state: State, reader: FrameType) -> Non
     wrapper = reader.f_locals.get("self") if reader.f_code.co_name == "__init__" else None
     if not isinstance(wrapper, Optimizer) or wrapper is optimizer:
         return
-    loading = False
+    cls, held = type(wrapper), weakref.ref(wrapper)
 
-    def save(wrapper: Optimizer, state_dict: dict[str, Any]) -> None:
-        if wrapper.state is state:
-            state_dict["state"] = optimizer.state_dict()["state"]
+    def state_dict() -> dict[str, Any]:
+        wrapper: Any = held()
+        saved = cls.state_dict(wrapper)
+        if wrapper.state is state and "state" in saved:
+            saved["state"] = optimizer.state_dict()["state"]
+        return saved
 
-    def load(wrapper: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-        nonlocal loading
-        if loading := wrapper.state is state:
-            optimizer.load_state_dict(state_dict)
-        return {**state_dict, "state": {}} if loading else state_dict
+    def load_state_dict(state_dict: dict[str, Any]) -> None:
+        wrapper: Any = held()
+        if wrapper.state is not state or "state" not in state_dict:
+            return cls.load_state_dict(wrapper, state_dict)
+        cls.load_state_dict(wrapper, {**state_dict, "state": {}})
+        optimizer.load_state_dict(state_dict)
+        wrapper.state, wrapper.param_groups = optimizer.state, optimizer.param_groups
 
-    def share_again(wrapper: Optimizer) -> None:
-        if loading:
-            wrapper.state, wrapper.param_groups = optimizer.state, optimizer.param_groups
-
-    with contextlib.suppress(AttributeError):  # without Optimizer's hooks it saves in its own way
-        wrapper.register_state_dict_post_hook(save, prepend=True)
-        wrapper.register_load_state_dict_pre_hook(load)
-        wrapper.register_load_state_dict_post_hook(share_again, prepend=True)
+    vars(wrapper).update(state_dict=state_dict, load_state_dict=load_state_dict)

@@ -1,0 +1,44 @@
+"""Every optimizer of timm and pytorch-optimizer, beside DDP with the plain class.
+
+python -m benchmarks.optimizers
+"""
+
+import re
+import textwrap
+from collections import defaultdict
+from importlib.metadata import version
+
+from tests import packages
+
+_PACKAGES = {"timm": packages.timm_trials, "pytorch-optimizer": packages.pytorch_optimizer_trials}
+_MOST_NAMES = 40
+
+
+def rows(found: dict[str, tuple[str, str]]) -> dict[str, list[str]]:
+    """The names for each outcome. A name is followed by the setting that its refusal offers."""
+    names = defaultdict(list)
+    for name, (outcome, why) in sorted(found.items(), key=lambda item: (item[1][0], item[0])):
+        if outcome == packages.REFUSED:
+            outcome += ": " + re.split(r"[,.] ", why.partition("sharded: ")[2])[0]
+        setting = re.search(r"Pass (\w+=[\w.]+)", why)
+        names[outcome].append(f"{name} (``{setting[1]}``)" if setting else name)
+    return names
+
+
+def print_row(*cells: str) -> None:
+    for index, cell in enumerate(cells):
+        first = "     - " if index else "   * - "
+        print(textwrap.fill(cell, 100, initial_indent=first, subsequent_indent=" " * 7))
+
+
+def main() -> None:
+    print(".. list-table::\n   :header-rows: 1\n")
+    print_row("Package", "Outcome", "Count", "Names")
+    for package, trials in _PACKAGES.items():
+        for outcome, names in rows(packages.outcomes(trials, timeout=1800)).items():
+            listed = ", ".join(names) if len(names) <= _MOST_NAMES else "all others"
+            print_row(f"{package} {version(package)}", outcome, str(len(names)), listed)
+
+
+if __name__ == "__main__":
+    main()
