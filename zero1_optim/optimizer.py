@@ -21,6 +21,7 @@ from ._registry import registry
 from .comm.gate import Point
 from .engine.engine import Engine
 from .engine.full_state import full_state
+from .engine.interruptions import check_not_stepping
 from .engine.join import FollowHook
 from .engine.methods import find_method
 from .engine.summary import summarise
@@ -210,6 +211,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         self._engine.check_open()
+        check_not_stepping("state_dict()")
         state_dict = self._engine.local.state_dict()
         for hook in _torch.optimizer_hooks(self, "state_dict_post"):
             state_dict = _replaced(state_dict, hook(self, state_dict))

@@ -25,7 +25,7 @@ from tests.reference import (
     train,
     use_native_transport,
 )
-from zero1_optim import ShardedAdamW
+from zero1_optim import ShardedAdamW, load_checkpoint, save_checkpoint
 from zero1_optim.comm.link import Link
 
 
@@ -146,3 +146,20 @@ def test_the_rules_for_an_accelerator_hold():
     counts = simdevice.counts()
     assert counts["syncs"] == counts["polls"] == counts["freed_in_use"] == 0
     dist.barrier()
+
+
+@ranks(4)
+def test_a_checkpoint_holds_each_shard_once(tmp_path):
+    def state_bytes(name):
+        return sum(file.stat().st_size for file in tmp_path.glob(f"{name}/*/rank-*/*.distcp"))
+
+    os.environ["GROUP_RANK"] = str(rank() % 2)
+    for name, (saving, loading) in enumerate([(None, 2), ("node", None)]):
+        job = start(lambda: nn.Linear(7, 9000), shard_size=saving, bucket_cap_mb=1)
+        train(job, 2)
+        save_checkpoint(tmp_path / str(name), job.module, job.opt, rank())
+        other = start(lambda: nn.Linear(7, 9000), shard_size=loading)
+        assert load_checkpoint(tmp_path / str(name), other.module, other.opt) == rank()
+        assert_same(other.opt.state_dict(), job.opt.state_dict(), 0)
+        assert_same(other.module.state_dict(), job.module.state_dict(), 0)
+    assert state_bytes(1) == pytest.approx(state_bytes(0), rel=0.05)

@@ -162,11 +162,6 @@ def test_bad_arguments():
 
 @ranks(2)
 def test_parameters_that_cannot_be_sharded():
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    spread = distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [Shard(0)])
-    with pytest.raises(TypeError, match=r"parameter 0 \(w\) is a DTensor.*plain optimizer"):
-        ShardedAdamW([("w", nn.Parameter(spread))])
     memory = torch.ones(4)
     with pytest.raises(ValueError, match="two tensors over the same memory"):
         ShardedAdamW([nn.Parameter(memory), nn.Parameter(memory)])

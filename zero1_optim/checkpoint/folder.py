@@ -18,7 +18,8 @@ from .strangers import refuse_stranger
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OURS = re.compile(
-    r"manifest\.json(\.tmp)?|(rank|weights)-\d+(/\.metadata(\.tmp)?|/__\d+_\d+\.distcp)?"
+    r"slice-\d+(/data-\w+)?|(slice-\d+/(data-\w+/)?)?"
+    r"(manifest\.json(\.tmp)?|(rank|weights)-\d+(/\.metadata(\.tmp)?|/__\d+_\d+\.distcp)?)"
 )  # all that a save makes in a data folder
 _READ_BYTES = 1 << 20
 

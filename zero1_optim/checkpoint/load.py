@@ -1,6 +1,7 @@
 """Loading: every rank checks and stages its part, and only then is anything changed."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from ..optimizer import ShardedOptimizer
 from . import fit, folder
 from .ranks import Ranks
 from .saved import Saved
+from .slices import Slices
 from .weights import Weights
 
 
@@ -34,8 +36,20 @@ def load_checkpoint(
     if optimizer is None:
         return _load_weights(path, model)
     ranks = Ranks(Point.LOAD_CHECKPOINT, model, optimizer)
-    engine = ranks.engine
     root = ranks.each(lambda: folder.local_path(path))
+    if (slices := Slices.of(model, ranks)) is None:
+        return _load(ranks, root, model)
+    place = slices.each(lambda: ranks.each(lambda: slices.locate(root)))
+    slices.each(lambda: ranks.each(lambda: _verify(ranks, place)))  # before any slice changes
+    return slices.each(lambda: _load(ranks, place, model))
+
+
+def _verify(ranks: Ranks, root: Path) -> None:
+    Saved(root, folder.read_manifest(root), 0).verify(ranks.rank, ranks.size)
+
+
+def _load(ranks: Ranks, root: Path, model: nn.Module) -> Any:
+    engine = ranks.engine
     manifest = ranks.each(lambda: folder.read_manifest(root))
     if not ranks.same(manifest.data):
         raise RuntimeError(
@@ -65,6 +79,8 @@ def _load_weights(path: str | os.PathLike[str], model: nn.Module) -> Any:
         )
     finish_save()
     root = folder.local_path(path)
+    if (slices := Slices.of(model, None)) is not None:
+        root = slices.locate(root)
     manifest = folder.read_manifest(root)
     same_size = dist.is_initialized() and dist.get_world_size() == manifest.world_size
     saved, weights = Saved(root, manifest, dist.get_rank() if same_size else 0), Weights(model)

@@ -14,7 +14,7 @@ from ..engine.engine import Engine
 from ..layout.plan import Bucket, Plan, Span
 
 FORMAT = "zero1_optim checkpoint"
-VERSION = 1
+VERSION = 2  # a manifest that needs none of its fields is written as version 1
 FILE_NAME = "manifest.json"
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 RESTORE = "restore it from a copy, or load an earlier checkpoint"
@@ -49,6 +49,9 @@ class Manifest:
     parameters: list[Parameter]
     weights: dict[str, Weight]
     files: list[dict[str, File]]  # for each rank, by path within the data folder
+    # From version 2 on.
+    owners: list[int] | None = None  # the rank that wrote each shard, unless that is its number
+    slices: int | None = None  # under tensor parallelism, the data is this many checkpoints
 
     def plan(self) -> Plan:
         """A plan that gives each rank the parts that it saved."""
@@ -61,8 +64,9 @@ class Manifest:
         return Plan(self.world_size, numels, tuple(buckets), ())
 
     def encode(self) -> bytes:
-        body = {"format": FORMAT, "version": VERSION}
-        body.update({f.name: _plain(getattr(self, f.name)) for f in dataclasses.fields(self)})
+        body = {"format": FORMAT, "version": VERSION if self.owners or self.slices else 1}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        body.update({name: _plain(value) for name, value in fields.items() if value is not None})
         return json.dumps(body | {"sha256": _checksum(body)}).encode() + b"\n"
 
     @classmethod
@@ -91,6 +95,8 @@ class Manifest:
             [Parameter(**fields) for fields in body["parameters"]],
             {name: Weight(**fields) for name, fields in body["weights"].items()},
             [{name: File(**fields) for name, fields in own.items()} for own in body["files"]],
+            body.get("owners"),
+            body.get("slices"),
         )
 
 

@@ -11,6 +11,7 @@ from ..comm.gate import Point
 from ..comm.monitor import name_ranks
 from ..comm.star import Star
 from ..engine.background_save import finish_save
+from ..layout.topology import Topology
 from ..optimizer import ShardedOptimizer
 
 T = TypeVar("T")
@@ -29,7 +30,9 @@ class Ranks:
         self.engine, self._point = optimizer._engine, point
         self.engine.meet(point)
         self._channel = self.engine.channel
-        self.rank, self.size = self.engine.layout.rank, self.engine.layout.plan.world_size
+        channel = self._channel
+        self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
+        self.topology = channel.topology if channel else Topology.flat(0, 1)
         self.each(finish_save)
 
     def name(self, rank: int) -> str:

@@ -17,6 +17,7 @@ from ..optimizer import ShardedOptimizer
 from . import folder, state
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters
 from .ranks import Ranks
+from .slices import Slices
 from .values import check_loadable, fingerprint
 from .weights import Weights
 
@@ -65,16 +66,26 @@ def save_checkpoint(
             future. The next save or load, ``close()`` and exit wait for it, and raise its failure
             unless ``result()`` has.
     """
-    from . import store  # torch.distributed.checkpoint is slow to import
-
     ranks = Ranks(Point.SAVE_CHECKPOINT, model, optimizer)
-    engine = ranks.engine
-    engine.has_peers()  # processes that do not know of each other would sweep each other's data
+    ranks.engine.has_peers()  # processes that are strangers would sweep each other's data
     if not ranks.same(bool(background)):
         raise ValueError("background= differs between the ranks; pass the same on all")
     root = ranks.each(lambda: folder.local_path(path))
+    if (slices := Slices.of(model, ranks)) is None:
+        return _save(ranks, root, model, extra, background)
+    # The slices agree through the mesh's collectives, which only the training thread may use.
+    slices.save(ranks, root, lambda place: _save(ranks, place, model, extra, background=False))
+    return BackgroundSave(str(root), lambda: None) if background else None
+
+
+def _save(
+    ranks: Ranks, root: Path, model: nn.Module, extra: Any, background: bool
+) -> Future[None] | None:
+    from . import store  # torch.distributed.checkpoint is slow to import
+
+    engine, owners = ranks.engine, list(ranks.topology.groups[0])
     weights = ranks.each(lambda: Weights(model, engine.params))
-    own = ranks.each(lambda: _own_values(engine, weights, extra))
+    own = ranks.each(lambda: _own_values(engine, weights, extra, ranks.topology.is_original))
     writers = _choose_writers(ranks, weights)
     own |= {f"weights/{n}": weights.values[n] for n, rank in writers.items() if rank is None}
     share = {name: weights.values[name] for name, rank in writers.items() if rank == ranks.rank}
@@ -87,6 +98,7 @@ def save_checkpoint(
         describe_parameters(engine, weights.param_names) if ranks.rank == 0 else [],
         {n: Weight(weights.shape(n), s, writers[s]) for n, s in weights.stored_as.items()},
         files=[],
+        owners=None if owners == list(range(len(owners))) else owners,
     )
     parts = {
         folder.own_folder(data, ranks.rank): own,
@@ -114,7 +126,7 @@ def save_checkpoint(
     return None
 
 
-def _own_values(engine: Engine, weights: Weights, extra: Any) -> dict[str, Any]:
+def _own_values(engine: Engine, weights: Weights, extra: Any, with_state: bool) -> dict[str, Any]:
     """What only this rank has. Checks that all values, the model's too, would load again."""
     header = engine.local.header()
     for group in header["param_groups"]:
@@ -124,7 +136,7 @@ def _own_values(engine: Engine, weights: Weights, extra: Any) -> dict[str, Any]:
     for name, value in weights.values.items():
         check_loadable(f"the model's {name}", value)
     values = {"extra": extra, "optimizer": header}
-    for number, entry in engine.local.entries(engine.layout.parts).items():
+    for number, entry in engine.local.entries(engine.layout.parts if with_state else ()).items():
         values |= state.to_values(number, weights.param_names[number], entry)
     return values
 

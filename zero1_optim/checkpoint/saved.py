@@ -28,6 +28,11 @@ class Saved:
     """
 
     def __init__(self, root: Path, manifest: Manifest, home: int) -> None:
+        if manifest.slices:
+            raise ValueError(
+                f"{root} was saved under tensor parallelism, in {manifest.slices} slices; load it "
+                "into a model that is parallelized in the same way"
+            )
         self._data, self.manifest, self._home = root / manifest.data, manifest, home
         self._stores: dict[Path, Store] = {}
         self._verified = False
@@ -90,20 +95,23 @@ class Saved:
         """A parameter's master weights, whole, without reading the rest of its state."""
 
         def read(rank: int, params: list[int]) -> dict[int, State]:
-            entry = state.from_store(self._own(rank), number)
+            entry = state.from_store(self._shard(rank), number)
             return {number: {MASTER: entry[MASTER]} if MASTER in entry else {}}
 
         targets = {number: self._whole.pieces(number)}
         return dict(reshard(self._plan, read, targets, self._shapes)).get(number, {}).get(MASTER)
 
     def _read_state(self, rank: int, params: list[int]) -> dict[int, State]:
-        return {param: state.from_store(self._own(rank), param) for param in params}
+        return {param: state.from_store(self._shard(rank), param) for param in params}
 
     def _locate(self, name: str) -> "tuple[Store, str]":
         saved = self.manifest.weights[name]
         if saved.rank is None:
             return self._own(self._home), f"weights/{saved.stored_as}"
         return self._open(folder.weights_folder(self._data, saved.rank)), saved.stored_as
+
+    def _shard(self, owner: int) -> "Store":
+        return self._own(self.manifest.owners[owner] if self.manifest.owners else owner)
 
     def _own(self, rank: int) -> "Store":
         return self._open(folder.own_folder(self._data, rank))

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .. import _torch
+from ..layout.dtensors import undistributed
 from ..layout.parameters import Parameters
 from .values import is_dense
 
@@ -37,6 +38,7 @@ class Weights:
                 first.setdefault(id(value), name) if isinstance(value, Tensor) else name
             )
         self.param_names = [first[id(param)] for param in trained]
+        self.values = undistributed(self.values)
 
     def shape(self, name: str) -> list[int] | None:
         """None for what may change its form from one save to the next."""
@@ -65,11 +67,6 @@ def is_outside(name: str) -> bool:
 
 
 def _check(name: str, tensor: Tensor) -> None:
-    if _torch.is_dtensor(tensor):
-        raise TypeError(
-            f"{name} is a DTensor, which is distributed already; save and load such a model with "
-            "torch.distributed.checkpoint"
-        )
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ValueError(
             f"{name} has no memory yet; run a lazy module once, or move the model off the meta "

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..comm.channel import Channel
+from ..comm.monitor import name_ranks
 from ..gradients.averager import IGNORED_REMEDY
 from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters, hyperparameters
@@ -31,6 +32,24 @@ def find_names(params: Parameters, modules: list[nn.Module]) -> list[str | None]
     for model in sorted(models, key=lambda model: (len(model), list(model.values()))):
         names.update(model)  # the model that holds most of the parameters has the last word
     return [given or names.get(key) for given, key in zip(params.names, params.numbers)]
+
+
+def check_replicated(params: Parameters, modules: list[nn.Module], ranks: list[int]) -> None:
+    """Refuses parameters of which the process group's ranks hold different parts."""
+    modules = [module for module in modules if _torch.is_fsdp_module(module)]
+    for number, param in enumerate(params.tensors):
+        if _torch.is_sharded_by_fsdp(param, modules):
+            raise TypeError(
+                f"{params.label(number)} is sharded by FSDP, which shards its optimizer state too; "
+                "give it to a plain optimizer, or build the model without FSDP"
+            )
+        mesh = param.device_mesh.mesh.flatten().tolist() if _torch.is_dtensor(param) else ()  # type: ignore[attr-defined]
+        if len(shared := set(ranks).intersection(mesh)) > 1:
+            raise ValueError(
+                f"{params.label(number)} is a DTensor that is divided among {name_ranks(shared)}, "
+                "so they are no replicas and cannot share its state; pass the data-parallel ranks "
+                'alone, as process_group=mesh["dp"]'
+            )
 
 
 def show_hyperparameters(groups: Groups) -> list[dict[str, str]]:
@@ -89,7 +108,7 @@ def check_ignored(
     holders = modules + [child for module in modules for child in _torch.child_modules(module)]
     named = {id(p) for m in holders if m is not None for p in _torch.named_for_ddp_to_ignore(m)}
     mine = {
-        str(number): int(checksum(p))
+        str(number): int(checksum(params.locals[number]))
         for number, p in enumerate(params.tensors[first:], first)
         if (id(p) in named or _torch.marked_for_ddp_to_ignore(p)) and not p.is_meta
     }

@@ -48,6 +48,7 @@ class Connection:
         params.check_separate()
         live = modules.live_modules()
         params.names = agreement.find_names(params, live)
+        agreement.check_replicated(params, live, channel.monitor.ranks)
         first = self.stepper.steps == 0
         agreement.check_setup(channel, engine.inner_class, self._options, params, first)
         if share_from is not None:
@@ -72,17 +73,15 @@ class Connection:
 
     def _share_weights(self, layout: Layout, first: int) -> None:
         """Copies rank 0's weights to all, from one parameter on, as DDP does when it is built."""
-        gather = Gather(layout, 2 * layout.bucket_bytes)
-        with torch.no_grad():
-            for bucket in layout.plan.buckets:
-                device = layout.device(bucket)
-                if device.type != "meta" and any(span.param >= first for span in bucket.spans):
-                    *earlier, last = self.channel.broadcasters(device)
-                    for transport in earlier:
-                        gather.share([bucket._replace(owner=0)], transport)
-                        gather.finish_all()
-                    gather.share([bucket._replace(owner=0)], last)
-            gather.finish_all()
+        for device in dict.fromkeys(layout.params.devices):
+            for transport in self.channel.broadcasters(device) if device.type != "meta" else ():
+                gather = Gather(layout, 2 * layout.bucket_bytes)
+                with torch.no_grad():
+                    for bucket in layout.plan.buckets:
+                        new = any(span.param >= first for span in bucket.spans)
+                        if new and layout.device(bucket) == device:
+                            gather.share([bucket._replace(owner=0)], transport)
+                    gather.finish_all()
 
     def _fetch_gradients(self) -> None:
         """Returns when all ranks have theirs: a collective started sooner could stall answers."""

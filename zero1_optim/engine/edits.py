@@ -54,7 +54,7 @@ class Edits:
         for device in dict.fromkeys([params.devices[number] for number in flagged]):
             numbers = [number for number in flagged if params.devices[number] == device]
             sums = torch.zeros(self._channel.size, len(numbers), dtype=torch.int64, device=device)
-            sums[self._channel.rank] = torch.stack([checksum(params.tensors[n]) for n in numbers])
+            sums[self._channel.rank] = torch.stack([checksum(params.locals[n]) for n in numbers])
             sums = self._channel.on(device).total(sums)
             differing = (sums != sums[0]).view(-1)
             self._await("weights", functools.partial(self._of_weights, numbers), differing, wait)
@@ -63,7 +63,7 @@ class Edits:
         """Starts comparing each gradient's norm with its mean. All ranks call this together."""
         params = self._params
         grads: dict[int, Any] = {
-            n: g for n, p in enumerate(params.tensors) if (g := p.grad) is not None
+            n: g for n, p in enumerate(params.locals) if (g := p.grad) is not None
         }
         for device in dict.fromkeys([params.devices[number] for number in grads]):
             numbers = [number for number in grads if params.devices[number] == device]

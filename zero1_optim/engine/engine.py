@@ -44,6 +44,7 @@ _UNCONNECTED = (Status.NEW, Status.UNLAUNCHED)
 class Engine:
     def __init__(self, inner_class: InnerClass, options: Options, groups: Groups) -> None:
         self.inner_class, self.options, self.groups = inner_class, options, groups
+        inner_class.device_of = options.update_device
         self.partition = inner_class.choose_partition(options.partition, groups)
         self.local = LocalState(inner_class, options, groups)
         self.averager = Averager(self, options)
@@ -123,8 +124,13 @@ class Engine:
                 self._connect(share_weights=False)
         if self.connection is not None:
             self.connection.request_repairs()
-        elif self.options.master_dtype is not None and self.params.changed():
+        elif self._may_need_updater() and self.params.changed():
             self.lay_out()
+
+    def _may_need_updater(self) -> bool:
+        return bool(
+            self.options.master_dtype or self.options.offload_state or self.params.distributed
+        )
 
     @torch.inference_mode(False)  # what it makes must be writable in any mode
     def lay_out(self, share_from: int | None = None) -> None:

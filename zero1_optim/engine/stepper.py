@@ -26,12 +26,14 @@ _UNAVERAGED = 1  # a flag at the gate
 
 
 def step_alone(layout: Layout, updater: Updater) -> None:
-    """Without peers, an updater is only needed for master gather."""
-    gradients = Source(layout, None, sparse=True).take([p.grad for p in layout.params.tensors])
+    """Without peers, an updater is only needed for master weights, offload or DTensors."""
+    gradients = Source(layout, None, sparse=True).take([p.grad for p in layout.params.locals])
     gather = Gather(layout, math.inf)
     updater.begin(gradients, gather)
-    for wave in _waves(layout, layout.plan.order, gradients.stepping):
-        updater.update(wave, gradients, gather)
+    for _ in updater.update_all(
+        _waves(layout, layout.plan.order, gradients.stepping), gradients, gather
+    ):
+        pass
     gather.finish_all()
     _mark_written(layout, gradients.stepping)
 
@@ -90,7 +92,7 @@ class Stepper:
     def _agree(self) -> tuple[Meeting, Source] | None:
         """Meets the other ranks. Returns None if any has gradients that are not yet averaged."""
         params, channel = self._layout.params, self._channel
-        grads = [param.grad for param in params.tensors]
+        grads = [param.grad for param in params.locals]
         flags = _UNAVERAGED * self._averager.unaveraged(grads)
         edited = b"" if "weights" in self._warned else self._edits.flags(is_audited(self.steps))
         mask = digest(bytes([grad is not None for grad in grads]))
@@ -125,8 +127,10 @@ class Stepper:
 
     def _check_assigned(self) -> None:
         """Before the step averages gradients that no synchronized backward pass has."""
-        grads = [param.grad for param in self._layout.params.tensors]
-        if any(type(grad) is torch.Tensor and _torch.version(grad) for grad in grads):
+        grads = [param.grad for param in self._layout.params.locals]
+        if any(
+            type(g) is torch.Tensor and not g.is_inference() and _torch.version(g) for g in grads
+        ):
             self._warn(
                 "assigned",
                 "step() is averaging gradients that were assigned outside autograd, or made under "
@@ -168,8 +172,8 @@ class Stepper:
         layout, updater = self._layout, self._local.updater
         assert isinstance(updater, Updater)
         updater.begin(gradients, gather)
-        for wave in _waves(layout, self._reducer.order, gradients.stepping):
-            updater.update(wave, gradients, gather)
+        waves = _waves(layout, self._reducer.order, gradients.stepping)
+        for wave in updater.update_all(waves, gradients, gather):
             # With overlap, a layer should not wait for the rest of its wave.
             alone = overlap or layout.traits.ordered
             for buckets in [[bucket] for bucket in wave] if alone else [wave]:

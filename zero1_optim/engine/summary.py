@@ -5,6 +5,7 @@ from torch import Tensor
 from .._registry import registry
 from ..gradients import ddp
 from ..layout.plan import part_numel
+from ..update.offload import is_offloaded
 from ..update.partial import Partial
 from .engine import Engine
 
@@ -22,10 +23,13 @@ def summarise(engine: Engine) -> str:
         lines.append("one process: nothing is sharded")
     else:
         devices = [device for device in dict.fromkeys(params.devices) if device.type != "meta"]
+        groups = reducer.channel.topology.groups
+        copies = f", with a copy in each of {len(groups)} groups"
         cap = engine.options.bucket_bytes(plan.world_size)
         lines += [
             f"grad_sync: {engine.averager.describe()}",
-            f"partition: {engine.partition}, over {plan.world_size} ranks",
+            f"partition: {engine.partition}, over {plan.world_size} ranks"
+            + copies * (len(groups) > 1),
             f"transport: {', '.join(reducer.channel.on(device).name for device in devices)}",
             f"buckets:   {len(plan.buckets)}, of up to {cap / 2**20:g} MiB",
             f"{'rank':>6} {'tensors':>8} {'elements':>14} {'weight bytes':>14}",
@@ -37,12 +41,15 @@ def summarise(engine: Engine) -> str:
                 if params.tensors[param].requires_grad
             }
             nbytes = sum(numel * params.dtypes[param].itemsize for param, numel in parts.items())
-            label = reducer.channel.monitor.ranks[rank]
+            label = reducer.channel.monitor.ranks[reducer.channel.topology.sharing[rank]]
             lines.append(f"{label:>6} {len(parts):>8} {sum(parts.values()):>14,} {nbytes:>14,}")
         if plan.world_size > _ROWS:
             lines.append(f"{'...':>6}")
     shard = f" and {reducer.store.nbytes():,} of gradient" if reducer else ""
     lines.append(f"this rank holds {state_bytes(engine):,} bytes of optimizer state{shard}")
+    places = dict.fromkeys(map(engine.options.update_device, params.devices))
+    offloaded = " (offloaded)" * is_offloaded(engine.options, params)
+    lines.append(f"the state is on {', '.join(map(str, places))}{offloaded}")
     if reducer is not None and engine.averager.describe().startswith("external"):
         lines.append(_gain_of_switching(engine))
     return "\n".join(lines)

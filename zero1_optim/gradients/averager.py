@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _torch
 from .._registry import registry
 from ..comm.monitor import name_ranks
+from ..layout.dtensors import local
 from ..layout.options import Options
 from ..layout.parameters import Parameters
 from . import claims, ddp
@@ -86,9 +87,10 @@ class Averager:
     def before_accumulate(self, param: Tensor, gradients: Any) -> None:
         if self.backward is None or self.backward.callback() is None:
             self._join_pass(param)
-        grad = param.grad
+        holder = local(param)
+        grad = holder.grad
         if type(grad) is ShardedGradient:  # the round has noted its share; autograd starts anew
-            param.grad = None if grad.gradient.unfinished else plain(grad)
+            holder.grad = None if grad.gradient.unfinished else plain(grad)
             if self.round is not None:
                 self.round.note_if_late(self.round.params.numbers.get(id(param), -1))
 
@@ -149,8 +151,9 @@ class Averager:
         self.owner.notify_join()
         if ours:
             self.round, self.phase = self._open(*self._divide(self._wrappers)), Phase.REDUCING
-            tensors = self.hooks.params.values()
-            self.hooks.add_before([p for p in tensors if type(p.grad) is ShardedGradient])
+            pairs = zip(self.params.tensors, self.params.locals)
+            carried = [p for p, holder in pairs if type(holder.grad) is ShardedGradient]
+            self.hooks.add_before([p for p in carried if id(p) in self.hooks.params])
         number = self.params.numbers.get(id(first), -1)
         backward.announce(team, self.reducer.number, self, number)
 
@@ -243,7 +246,7 @@ class Averager:
     def check_finished(self) -> None:
         """Gradients that had left when backward raised are gone, so the user must zero them."""
         if self.phase is Phase.FAILED:
-            for number, param in enumerate(self.params.tensors):
+            for number, param in enumerate(self.params.locals):
                 gradient = unfetched(param.grad)
                 if gradient is not None and gradient.unfinished:
                     raise RuntimeError(f"the gradient of {self.params.label(number)} {UNFINISHED}")
@@ -312,10 +315,10 @@ def _accumulate(func: Any, grad: Tensor, addend: Any, **options: Any) -> Any:
     """
     param = getattr(_torch.running_node(), "variable", None)
     averager = next((a for a in registry.averagers if id(param) in a.hooks.params), None)
-    if averager is None or param is None or param.grad is not grad or options:
+    if averager is None or param is None or (holder := local(param)).grad is not grad or options:
         return NotImplemented
     with torch.set_grad_enabled(func is aten.add.Tensor):  # which autograd uses under create_graph
         averager.before_accumulate(param, None)
-    total = torch.zeros_like(param, dtype=grad.dtype) if param.grad is None else param.grad
-    param.grad = total = func(total, addend)
+    total = torch.zeros_like(holder, dtype=grad.dtype) if holder.grad is None else holder.grad
+    holder.grad = total = func(total, addend)
     return grad if func is aten.add_.Tensor else total

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
+from ..layout import dtensors
 
 
 class Listener(Protocol):
@@ -33,9 +34,15 @@ class Hooks:
         self.params[id(param)] = param
         if param.is_floating_point() or param.is_complex():
             with _unfrozen(param):
-                hook = self._listener.after_accumulate
+                hook = self._settle if _torch.is_dtensor(param) else self._listener.after_accumulate
                 self._after[id(param)] = param.register_post_accumulate_grad_hook(hook)
         self._identities[id(param)] = _torch.identity(param)
+
+    @_torch.never_compile_callback
+    def _settle(self, param: Tensor) -> None:
+        """Here all ranks of the mesh are at one point, whenever their buckets are sent."""
+        dtensors.settle(param)
+        self._listener.after_accumulate(param)
 
     def add_before(self, params: list[Tensor]) -> None:
         """Hooks the nodes that accumulate into ``p.grad``, until `end_pass`.

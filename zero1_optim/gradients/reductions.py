@@ -45,8 +45,8 @@ class ReduceScatter(Round):
         weights = [0.0] * len(self.params)
         carried = set()
         recycle(self.store)
-        tensors = self.params.tensors
-        grads = {p: g for p in self.ours if (g := tensors[p].grad) is not None}
+        tensors, holders = self.params.tensors, self.params.locals
+        grads = {p: g for p in self.ours if (g := holders[p].grad) is not None}
         whole = watched([tensors[p] for p in grads])  # such a hook expects the sum of all passes
         for param, grad in grads.items():
             old = unfetched(grad)
@@ -66,7 +66,7 @@ class ReduceScatter(Round):
         return weights
 
     def gradient(self, param: int) -> Tensor | None:
-        grad = self.params.tensors[param].grad
+        grad = self.params.locals[param].grad
         if type(grad) is not ShardedGradient:
             return grad
         return None if grad.gradient.unfinished else plain(grad)
@@ -104,7 +104,7 @@ class ReduceScatter(Round):
                 self.store.land(bucket, None, 0.0, kept)
         self.store.measure(list(dict.fromkeys(self.params.devices)))
         for param in present & self.ours:
-            tensor = self.params.tensors[param]
+            tensor = self.params.locals[param]
             grad = self._stand_ins[param] if param in self._stand_ins else self._stand_in(param)
             gradient = grad.gradient
             gradient.factor, gradient.zero, gradient.unfinished = 1.0, False, False
@@ -122,7 +122,7 @@ class ReduceScatter(Round):
             grad, remaining = self._taken.pop(params[0])
             grads = [grad]
         else:
-            tensors, stand_ins, grads = self.params.tensors, self._stand_ins, []
+            tensors, stand_ins, grads = self.params.locals, self._stand_ins, []
             for param in params:
                 grad = tensors[param].grad if param in self.ours else None
                 if type(grad) is ShardedGradient:
@@ -140,7 +140,7 @@ class ReduceScatter(Round):
         return grads
 
     def _stand_in(self, param: int) -> Any:
-        tensor = self.params.tensors[param]
+        tensor = self.params.locals[param]
         grad = self._stand_ins[param] = stand_in(Gradient(self.store, param), tensor)
         grad.gradient.unfinished = True
         if tensor.is_contiguous():
@@ -156,11 +156,11 @@ class AllReduce(Round):
         super().__init__(*args)
 
     def carry(self) -> list[float]:
-        fetch(self.params.tensors[param].grad for param in self.ours)  # another optimizer's
+        fetch(self.params.locals[param].grad for param in self.ours)  # another optimizer's
         return []
 
     def gradient(self, param: int) -> Tensor | None:
-        grad = self.params.tensors[param].grad if param in self.ours else None
+        grad = self.params.locals[param].grad if param in self.ours else None
         return None if grad is None else plain(grad)
 
     def send(self, wave: list[Bucket], again: bool) -> list[Transfer]:
@@ -186,7 +186,7 @@ class AllReduce(Round):
     def publish(self, present: set[int], unsent: list[Bucket]) -> None:
         share, _ = self.shares()
         for param in present & self.ours:
-            tensor, grad = self.params.tensors[param], self.gradient(param)
+            tensor, grad = self.params.locals[param], self.gradient(param)
             grad = torch.empty_like(tensor) if grad is None else grad.detach()
             flat = grad.view(-1) if grad.is_contiguous() else grad.new_empty(grad.numel())
             for bucket, span in self.plan.spans[param]:

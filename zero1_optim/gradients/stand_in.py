@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..layout.dtensors import locals_of
 from .store import Factor, Gradient, GradientStore
 
 aten = torch.ops.aten
@@ -29,6 +30,8 @@ class ShardedGradient(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if len(types) > 1 and any(map(_torch.is_dtensor_class, types)):
+            return NotImplemented  # which comes back here with its local tensors
         kwargs = kwargs or {}
         shortcut = _SHORTCUTS.get(func)
         result = NotImplemented
@@ -51,7 +54,7 @@ class ShardedGradient(Tensor):
         gradient.store.spares.pop(gradient.param, None)
         self.gradient = Gradient(gradient.store, gradient.param)  # aliases keep the old one
         self.gradient.full = plain(tensor).detach()
-        param = gradient.store.layout.params.tensors[gradient.param]
+        param = gradient.store.layout.params.locals[gradient.param]
         same = (tensor.dtype, tensor.device, tensor.shape) == (self.dtype, self.device, self.shape)
         if param.grad is self and not same:
             param.grad = self.gradient.full
@@ -110,7 +113,7 @@ def recycle(store: GradientStore) -> None:
 
     Making them anew would cost a model of small tensors a tenth of its backward pass.
     """
-    spares, tensors = store.spares, store.layout.params.tensors
+    spares, tensors = store.spares, store.layout.params.locals
     spares[-1] = stand_in(Gradient(store, -1), torch.empty(0))
     *references, unheld = _references(list(spares.values()))  # it depends on the interpreter
     del spares[-1]
@@ -160,7 +163,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def make_plain(params: list[Tensor]) -> None:
-    sharded = [p for p in params if type(p.grad) is ShardedGradient]
+    sharded = [p for p in locals_of(params) if type(p.grad) is ShardedGradient]
     fetch(p.grad for p in sharded)
     for param in sharded:
         assert param.grad is not None
@@ -184,7 +187,7 @@ def abandon_gradients(store: GradientStore) -> None:
 
 
 def _attached(store: GradientStore) -> Iterator[tuple[Tensor, ShardedGradient]]:
-    for param in store.layout.params.tensors:
+    for param in store.layout.params.locals:
         if type(grad := param.grad) is ShardedGradient and grad.gradient.store is store:
             yield param, grad
 

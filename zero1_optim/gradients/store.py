@@ -234,7 +234,7 @@ class GradientStore:
 
     def _blank(self, param: int) -> Tensor:
         params = self.layout.params
-        tensor, shape = params.tensors[param], params.shapes[param]
+        tensor, shape = params.locals[param], params.shapes[param]
         like = tensor if tensor.shape == shape else torch.empty(shape, device="meta")
         return torch.empty_like(like, dtype=params.dtypes[param], device=params.devices[param])
 

@@ -95,6 +95,10 @@ class Options:
             return master
         return dtype
 
+    def update_device(self, device: torch.device) -> torch.device:
+        """Where a parameter on ``device`` is updated, and its state kept."""
+        return torch.device("cpu") if self.offload_state and device.type != "meta" else device
+
     def travel_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self.reduce_dtype if self.reduce_dtype and dtype.is_floating_point else dtype
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .dtensors import locals_of
 from .options import Options
 from .plan import Bucket, Piece, Plan, Spec, make_plan, part_numel, whole_plan
 from .topology import Topology
@@ -34,8 +34,9 @@ def _listed(groups: Groups) -> list[Tensor]:
 def _fingerprint(groups: Groups) -> list[list[Any]]:
     """Cheap to take at every step. A move or a new shape changes it, as do harmless things."""
     params = _listed(groups)
-    features = (id, _DTYPE, Tensor.numel, Tensor.data_ptr)
-    return [[len(g["params"]) for g in groups], *(list(map(f, params)) for f in features)]
+    tensors, features = locals_of(params), (_DTYPE, Tensor.numel, Tensor.data_ptr)
+    sizes = [len(group["params"]) for group in groups]
+    return [sizes, list(map(id, params)), *(list(map(f, tensors)) for f in features)]
 
 
 class Parameters:
@@ -59,7 +60,9 @@ class Parameters:
                 self.listed[self.numbers[id(param)]] += 1
         for number, param in enumerate(self.tensors):
             self._check(number, param)
-        self.shapes = [p.shape for p in self.tensors]
+        self.locals = locals_of(self.tensors)  # for memory and gradients
+        self.distributed = any(map(operator.is_not, self.locals, self.tensors))
+        self.shapes = [p.shape for p in self.locals]
         self.dtypes = [p.dtype for p in self.tensors]
         self.devices = [p.device for p in self.tensors]
         self.on_cpu = all(device.type == "cpu" for device in self.devices)
@@ -76,7 +79,7 @@ class Parameters:
             return False
         if now[:-1] != then[:-1] or list(map(_PLACE, _listed(self.groups))) != self._places:
             return True
-        if len(set(now[-1])) < len(set(then[-1])):  # two have been tied through .data
+        if self.distributed or len(set(now[-1])) < len(set(then[-1])):  # or two are tied by .data
             return True
         self._fingerprint = now  # only the memory is new
         return False
@@ -90,21 +93,21 @@ class Parameters:
         devices = list(dict.fromkeys(self.devices))
         return [
             Spec(
-                numel=p.numel(),
+                numel=shape.numel(),
                 itemsize=p.element_size(),
                 kind=f"{p.dtype} on {p.device.type} {devices.index(p.device)}",
                 trainable=p.requires_grad,
                 on_cpu=p.device.type == "cpu",
                 group=group,
             )
-            for p, group in zip(self.tensors, self.group_of)
+            for p, shape, group in zip(self.tensors, self.shapes, self.group_of)
         ]
 
     def check_separate(self) -> None:
         """Two parameters over the same memory would get different owners, and lose updates."""
         first: dict[tuple[torch.device, int], int] = {}
-        for number, p in enumerate(self.tensors):
-            if p.requires_grad and p.numel() and not p.is_meta:
+        for number, p in enumerate(self.locals):
+            if self.tensors[number].requires_grad and p.numel() and not p.is_meta:
                 other = first.setdefault((p.device, p.data_ptr()), number)
                 if other != number:
                     raise ValueError(
@@ -114,11 +117,6 @@ class Parameters:
                     )
 
     def _check(self, number: int, param: Tensor) -> None:
-        if _torch.is_dtensor(param):
-            raise TypeError(
-                f"{self.label(number)} is a DTensor, which is distributed already; give DTensor "
-                "parameters to a plain optimizer, or build the model without FSDP"
-            )
         if param.layout is not torch.strided or torch.nn.parameter.is_lazy(param):
             raise TypeError(
                 f"{self.label(number)} is sparse or not initialised yet, so it cannot be divided; "

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..layout.options import DEFAULT_BUCKET_CAP_MB
 from .count import parse_count
 from .estimate import estimate_memory
 
@@ -41,13 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="reduce_scatter",
         help="default: reduce_scatter; external for a model in DDP",
     )
-    add(
-        "--bucket-cap-mb",
-        type=float,
-        default=DEFAULT_BUCKET_CAP_MB,
-        metavar="MIB",
-        help="default: %(default)s",
-    )
+    add("--bucket-cap-mb", type=float, metavar="MIB", help="default: 25, and more on over 25 ranks")
+    add("--offload-state", action="store_true", help="keep the state in host memory")
+    add("--shard-size", type=int, metavar="N", help="shard within so many ranks (default: all)")
 
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
@@ -61,14 +56,17 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             bucket_cap_mb=args.bucket_cap_mb,
             master_dtype=_DTYPES.get(args.master_dtype),
             reduce_dtype=_DTYPES.get(args.reduce_dtype),
+            offload_state=args.offload_state,
+            shard_size=args.shard_size,
             **_OPTIMIZERS[args.optimizer],
         )
     except ValueError as error:
         parser.error(str(error))
     masters = f" with {args.master_dtype} masters" if args.master_dtype else ""
+    hybrid = f", shard size {args.shard_size:,}" if args.shard_size else ""
     print(
         f"{count:,} {args.dtype} parameters{masters}, {args.optimizer}, {args.grad_sync}, "
-        f"world size {args.world_size:,}\n\n{estimate}"
+        f"world size {args.world_size:,}{hybrid}\n\n{estimate}"
     )
     if args.world_size > 1 and args.grad_sync == "reduce_scatter":
         print("Add twice the largest tensor to staging: gradients are whole for a moment.")

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters
 from ..layout.plan import make_plan
+from ..layout.topology import Topology
 from ..layout.traits import traits_of
 from ..update.inner import InnerClass, resolve_options
 from .count import parse_count
@@ -31,7 +32,8 @@ class MemoryEstimate:
     state_bytes: int  # with the master weights
     staging_bytes: int  # held only while gradients or weights travel
     unsharded: "MemoryEstimate | None" = None  # the same training with nothing divided
-    communicator_bytes: int = 0  # an allowance for the private NCCL communicator
+    communicator_bytes: int = 0  # an allowance for the private NCCL communicators
+    host_bytes: int = 0  # offloaded state and its pinned buffers, which no other figure includes
 
     @property
     def total_bytes(self) -> int:
@@ -52,6 +54,9 @@ class MemoryEstimate:
             notes.append("The communicator is an allowance for NCCL on a GPU, not a measurement.")
         else:
             del rows["communicator"]
+        if self.host_bytes:
+            del rows["total"]
+            rows |= {"device total": "total_bytes", "host": "host_bytes"}
         columns = {"per rank": self} | ({"unsharded": self.unsharded} if self.unsharded else {})
         lines = [f"{'':<16}" + "".join(f"{title:>13}" for title in columns)]
         for label, name in rows.items():
@@ -71,13 +76,15 @@ def estimate_memory(
     bucket_cap_mb: float | None = None,
     master_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype | None = None,
+    offload_state: bool = False,
+    shard_size: int | None = None,
     **kw: Any,
 ) -> MemoryEstimate:
     """The memory that ``ShardedOptimizer(base_cls, params, ...)`` will take on the fullest rank.
 
     Left out are activations, the optimizer's temporaries, the buffers of the caller's own process
     group, and what DistributedDataParallel adds. For a model in DDP, pass ``grad_sync="external"``.
-    Several ranks on accelerators get an allowance of 1 GB for the private NCCL communicator.
+    Several ranks on accelerators get an allowance of 1 GB for each private NCCL communicator.
 
     Args:
         params_or_count: whatever an optimizer takes, on the meta device too, or a count such as
@@ -85,6 +92,7 @@ def estimate_memory(
             optimizers only, and its staging lacks twice the size of the largest tensor.
             A count and meta parameters are taken to be bound for an accelerator.
         world_size: the number of ranks.
+        shard_size: for ``"node"``, pass the number of ranks on a node.
         dtype: that of the floating-point parameters. Default: their own, or fp32 for a count.
 
     The other arguments are those of ShardedOptimizer.
@@ -93,19 +101,24 @@ def estimate_memory(
         raise ValueError(f"world_size must be a whole number from 1 up, not {world_size!r}")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+    if isinstance(shard_size, str):
+        raise ValueError(
+            f"an estimate cannot know shard_size={shard_size!r}; pass the number of ranks on a node"
+        )
     options = Options(None, grad_sync, partition, bucket_cap_mb, master_dtype, reduce_dtype)
+    options = replace(options, offload_state=offload_state, shard_size=shard_size)
+    shards = len(Topology.of_size(0, world_size, shard_size or world_size).sharing)
     inner_class = InnerClass(base_cls, kw)
     if isinstance(params_or_count, int | float | str):
-        estimate = _from_count(
-            parse_count(params_or_count), dtype, world_size, inner_class, options
-        )
+        estimate = _from_count(parse_count(params_or_count), dtype, shards, inner_class, options)
         accelerated = True
     else:
         groups = _copy_groups(params_or_count, dtype)
-        estimate = _from_parameters(groups, world_size, inner_class, options)
+        estimate = _from_parameters(groups, shards, inner_class, options)
         accelerated = any(not p.is_cpu for group in groups for p in group["params"])
     if accelerated and world_size > 1:
-        return replace(estimate, communicator_bytes=_COMMUNICATOR_BYTES)
+        communicators = 1 if shards == world_size else 2 + (grad_sync == "all_reduce")
+        return replace(estimate, communicator_bytes=communicators * _COMMUNICATOR_BYTES)
     return estimate
 
 
@@ -142,7 +155,7 @@ def _from_parameters(
             for piece in plan.pieces(param, rank):
                 owned[piece.rank][param] += piece.stop - piece.start
     estimates = (model.on_rank(parts, size) for parts in owned.values())
-    fullest = max(estimates, key=lambda estimate: estimate.total_bytes)
+    fullest = max(estimates, key=lambda estimate: estimate.total_bytes + estimate.host_bytes)
     return replace(fullest, unsharded=model.unsharded())
 
 
@@ -186,6 +199,16 @@ class _Model:
         return MemoryEstimate(self._parameter_bytes, self._gradient_bytes, state_bytes, 0)
 
     def on_rank(self, parts: dict[int, int], size: int) -> MemoryEstimate:
+        estimate = self._without_offload(parts, size)
+        if not self._options.offload_state or self._on_cpu:
+            return estimate
+        # Gradients and weights of two waves, or of the one call that any other class gets.
+        pinned = self._per_call(parts, size, self._options.update_dtype)
+        pinned += self._per_call(parts, size, lambda dtype: dtype)
+        pinned *= 1 + self._inner_class.elementwise
+        return replace(estimate, state_bytes=0, host_bytes=estimate.state_bytes + pinned)
+
+    def _without_offload(self, parts: dict[int, int], size: int) -> MemoryEstimate:
         if size == 1:
             return self.unsharded()
         options = self._options
@@ -205,12 +228,18 @@ class _Model:
 
     def _step_bytes(self, parts: dict[int, int], size: int) -> int:
         """Packed weights, and a widened or clipped copy of the gradients of one update call."""
-        options, bucket_bytes = self._options, self._bucket_bytes(size)
-        gradients = self._bytes(parts, options.update_dtype)
-        if self._inner_class.elementwise:  # any other class gets all its gradients at once
-            wave = self._traits.update_wave_bytes(bucket_bytes, size)
-            gradients = min(gradients, gradients * wave // max(self._gradient_bytes, 1))
-        return min(3 * bucket_bytes, self._gradient_bytes) + gradients
+        gradients = self._per_call(parts, size, self._options.update_dtype)
+        return min(3 * self._bucket_bytes(size), self._gradient_bytes) + gradients
+
+    def _per_call(
+        self, parts: dict[int, int], size: int, dtype_of: Callable[[torch.dtype], torch.dtype]
+    ) -> int:
+        """The bytes of a rank's parts that one update call gets."""
+        nbytes = self._bytes(parts, dtype_of)
+        if not self._inner_class.elementwise:
+            return nbytes
+        wave = self._traits.update_wave_bytes(self._bucket_bytes(size), size)
+        return min(nbytes, nbytes * wave // max(self._gradient_bytes, 1))
 
     def _reduce_scatter_bytes(self, parts: dict[int, int], size: int) -> int:
         """One wave filling, two buckets under way, and two whole gradients.

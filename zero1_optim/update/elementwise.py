@@ -11,7 +11,7 @@ from ..layout.plan import Bucket
 from .gather import Gather
 from .runs import Run
 from .slots import Slot
-from .updater import Updater, gradients_of
+from .updater import Updater
 
 
 class Elementwise(Updater):
@@ -33,7 +33,7 @@ class Elementwise(Updater):
                     slots.update(dict.fromkeys(active))
         if slots:
             self._select(self._grouped(list(slots)))
-            grads = gradients_of(list(slots), source, copies=False)
+            grads = self._gradients(list(slots), source, copies=False)
             step = functools.partial(self._step, self.inner, **self.keywords)
             self._run(list(slots), [], grads, gather, step)
         for run, bucket in runs:  # last, as they work in the packed copy of the bucket
@@ -85,7 +85,7 @@ class Elementwise(Updater):
 
         def group_if_joinable(slot: Slot) -> int | None:
             param = slot.piece.param
-            simple = not slot.mastered and params.listed[param] == 1 and slot.tensor.is_cpu
+            simple = not slot.mastered and params.listed[param] == 1 and slot.outer.is_cpu
             entire = slot.tensor.shape == self._layout.part_shape(param)
             # The state of a 0-dim parameter cannot be told from a scalar.
             return params.group_of[param] if simple and entire and slot.tensor.dim() else None

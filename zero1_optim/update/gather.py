@@ -34,7 +34,7 @@ class Gather:
 
     def all(self, params: list[int]) -> list[Tensor]:
         """Some parameters in row-major order, outside autograd."""
-        known, tensors = self._data, self._params.tensors
+        known, tensors = self._data, self._params.locals
         for param in params:
             if param not in known:
                 data = known[param] = tensors[param].data
@@ -116,7 +116,7 @@ class Gather:
             self.finish(param)
 
     def _flat_views(self, bucket: Bucket) -> list[Tensor]:
-        tensors = [self._params.tensors[span.param] for span in bucket.spans]
+        tensors = [self._params.locals[span.param] for span in bucket.spans]
         contiguous = all(map(Tensor.is_contiguous, tensors))
         addresses = list(map(Tensor.data_ptr, tensors))
         known, views = self._layout.flat_views.get(bucket.number, ([], []))

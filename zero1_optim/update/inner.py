@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _torch
 from .._registry import registry
 from ..layout.parameters import Groups, hyperparameters
 from . import packages
@@ -53,6 +54,7 @@ class InnerClass:
         # Only torch's own are known to keep nothing between calls but the state that we lend them.
         self.elementwise = cls in _ELEMENTWISE
         self.from_torch = issubclass(cls, _ELEMENTWISE + _WHOLE_TENSORS)
+        self.device_of: Callable[[torch.device], torch.device] = torch.device  # of the state
         self.given: Groups = []  # each group's options as the user wrote them
         self.defaults: dict[str, Any] = {}  # as the class resolves them
         self.writes_idle = False  # whether its step may change a parameter that has no gradient
@@ -149,7 +151,7 @@ class InnerClass:
             p: torch.zeros(
                 [min(n, 2) for n in p.shape],
                 dtype=dtype_of(p.dtype),
-                device=p.device,
+                device=self.device_of(p.device),
                 requires_grad=p.requires_grad,
             )
             for group in groups
@@ -224,6 +226,22 @@ class InnerClass:
                 )
                 if probe.trains() and probe.needs() is None:
                     return f"{key}={value}, which switches that off"
+        return None
+
+    def failure_on_host(self, groups: Groups) -> str | None:
+        """What goes wrong in a step on CPU tensors, if anything does."""
+        for options, group in zip(self.given, groups):
+            if group["params"] and self.cls not in _ELEMENTWISE + _WHOLE_TENSORS:
+                param = torch.ones(8, 8, device="cpu", requires_grad=True)
+                param.grad = torch.ones_like(param)
+                try:
+                    with torch.random.fork_rng([]):
+                        trial = self._for_probe(
+                            [{**self._options(options, group, [0]), "params": [param]}]
+                        )
+                        _torch.bare_step(trial)(trial)
+                except Exception as error:
+                    return f"a trial step there raised {type(error).__name__}: {error}"
         return None
 
     def _for_probe(self, groups: Groups) -> Optimizer:

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from ..comm.channel import Channel
 from ..comm.versioned import VersionedService
+from ..layout.dtensors import distributed, local, undistributed
 from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, Parameters
 from ..layout.plan import whole_plan
+from . import offload
 from .elementwise import Elementwise
 from .exposure import Exposure
 from .inner import InnerClass, copy_scalar_attributes
+from .offload import OffloadedElementwise, OffloadedWholeShard
 from .partial import unmarked
 from .plain_format import Loaded, PlainFormat
 from .reshard import reshard, with_strides_of
@@ -93,7 +96,7 @@ class LocalState:
             for param in self.opened.values():
                 self.state.pop(param, None)
                 if param in whole:
-                    self.state[param] = with_strides_of(param, whole[param])
+                    self.state[param] = _as_plain(param, whole[param])
 
     def close(self, lay_out: Callable[[], None]) -> None:
         """Undoes `open`. In between, the user may have resized or replaced parameters too."""
@@ -102,7 +105,9 @@ class LocalState:
         whole = {id(k): self.state.pop(k) for k in keys if id(k) in opened or id(k) not in known}
         lay_out()
         params, own = self.layout.params, self.layout.parts
-        entries = {params.numbers[key]: e for key, e in whole.items() if key in params.numbers}
+        entries = {
+            params.numbers[k]: undistributed(e) for k, e in whole.items() if k in params.numbers
+        }
         targets = {number: own[number] for number in entries if number in own}
         plan = whole_plan(self.layout.plan.numels)
         parts = reshard(plan, lambda rank, numbers: entries, targets, params.shapes)
@@ -130,8 +135,8 @@ class LocalState:
             channel = self._channel
             ranks = [channel.monitor.ranks[rank] for rank in channel.topology.sharing]
             self.inner_class.check_sums(self.groups, ranks)
-        dtypes = layout.params.dtypes
-        plain = self._channel is None and all(self.options.update_dtype(d) == d for d in dtypes)
+        kind = self._kind(layout.params)
+        plain = kind is None
         if plain and isinstance(self.updater, Plain):
             self.layout = layout
             return
@@ -140,10 +145,9 @@ class LocalState:
             self.layout = layout
             if loaded is not None:
                 self._replace_state(loaded.state, plain)
-            if plain:
+            if kind is None:
                 self.updater = Plain(self.groups, self.inner_class, self.state)
             else:
-                kind = Elementwise if self.inner_class.elementwise else WholeShard
                 self.updater = kind(
                     layout, self.inner_class, self.options, self.state, self._channel
                 )
@@ -152,6 +156,23 @@ class LocalState:
             if loaded is not None:
                 copy_scalar_attributes(loaded.carrier, self.updater.inner)
             self._state_changed()
+
+    def _kind(self, params: Parameters) -> type[Updater] | None:
+        """None where the user's class can run as it is."""
+        inner_class = self.inner_class
+        if params.distributed and not inner_class.elementwise:
+            raise ValueError(
+                f"{inner_class.name} may need whole tensors, and a rank has only a slice of a "
+                "DTensor; give DTensor parameters to one of torch's elementwise optimizers, such "
+                "as AdamW or SGD, or use the plain optimizer"
+            )
+        if offload.is_offloaded(self.options, params):
+            offload.check_class(inner_class, self.groups)
+            return OffloadedElementwise if inner_class.elementwise else OffloadedWholeShard
+        mastered = any(self.options.update_dtype(dtype) != dtype for dtype in params.dtypes)
+        if self._channel is None and not mastered and not params.distributed:
+            return None
+        return Elementwise if inner_class.elementwise else WholeShard
 
     def format(self) -> PlainFormat:
         assert self.updater is not None
@@ -163,19 +184,22 @@ class LocalState:
 
     def state_dict(self) -> dict[str, Any]:
         if self.layout.plan.world_size == 1:
-            return self.format().pack(self.expose())
+            return self.format().pack({k: distributed(k, v) for k, v in self.expose().items()})
         keys, opened = self._keys(), self.opened or {}
         state = {
             param: dict(self.state[param]) for param in opened.values() if self.state.get(param)
         }
         with self._exposure.same_edits() if not opened else contextlib.nullcontext():
             for n, part in self._whole(n for n, key in enumerate(keys) if id(key) not in opened):
-                state[keys[n]] = with_strides_of(keys[n], part)
+                state[keys[n]] = _as_plain(keys[n], part)
         return self.format().pack(state | extras(self.state))
 
     def stage(self, state_dict: Mapping[str, Any]) -> Loaded:
         """Checks a plain state dict, and copies this rank's part of it."""
         form, params = self.format(), self.layout.params
+        if params.distributed and isinstance(state_dict, Mapping) and "state" in state_dict:
+            entries = {key: undistributed(entry) for key, entry in state_dict["state"].items()}
+            state_dict = {**state_dict, "state": entries}
         keys = form.match(state_dict, params)
 
         def read(rank: int, numbers: list[int]) -> dict[int, State]:
@@ -253,3 +277,7 @@ class LocalState:
         if self._channel is None or rank == self.layout.rank:
             return self.service.own(params)
         return self.service.ask(self._channel, rank, params)
+
+
+def _as_plain(param: Tensor, whole: State) -> State:
+    return distributed(param, with_strides_of(local(param), whole))

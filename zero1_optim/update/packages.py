@@ -31,6 +31,11 @@ def is_blockwise(cls: type) -> bool:
     return not packages_of(cls).isdisjoint({"bitsandbytes", "torchao"})
 
 
+def clips_whole_model(cls: type, defaults: dict[str, Any]) -> bool:
+    clipping = defaults.get("max_grad_norm") is not None
+    return "timm" in packages_of(cls) and hasattr(cls, _CLIP) and clipping
+
+
 def _clips(optimizer: Optimizer) -> bool:
     return "timm" in packages_of(type(optimizer)) and hasattr(optimizer, _CLIP)
 

@@ -55,21 +55,21 @@ def own_ranges(slots: list[Slot], gather: Gather) -> list[Tensor]:
 def make_slots(layout: Layout, param: int, options: Options) -> Iterator[tuple[Slot, list[int]]]:
     """The slots for this rank's part of a parameter, each with the buckets that it lies in."""
     params, pieces = layout.params, layout.parts[param]
-    outer = params.tensors[param]
+    outer, shape = params.tensors[param], params.shapes[param]
     dtype = options.update_dtype(outer.dtype)
-    nothing = torch.zeros((), dtype=dtype, device=outer.device)
+    nothing = torch.zeros((), dtype=dtype, device=options.update_device(outer.device))
 
     def slot(piece: Piece, whole: bool) -> Slot:
-        placeholder = nothing.expand(outer.shape if whole else (piece.stop - piece.start,))
+        placeholder = nothing.expand(shape if whole else (piece.stop - piece.start,))
         tensor = nn.Parameter(placeholder, dtype.is_floating_point or dtype.is_complex)
         vars(tensor).update(vars(outer))  # some classes read marks that users put on parameters
         return Slot(piece, outer, whole, dtype != outer.dtype, tensor, placeholder)
 
     fused = params.groups[params.group_of[param]].get("fused")  # makes one pass
     sliced = layout.plan.partition == "elements" and outer.is_cpu and not fused
-    longest = CPU_SLICE_NUMEL if sliced else outer.numel()
-    if part_numel(pieces) == outer.numel() <= longest:
-        yield slot(pieces[0]._replace(stop=outer.numel()), True), [p.bucket for p in pieces]
+    longest = CPU_SLICE_NUMEL if sliced else shape.numel()
+    if part_numel(pieces) == shape.numel() <= longest:
+        yield slot(pieces[0]._replace(stop=shape.numel()), True), [p.bucket for p in pieces]
         return
     for piece in pieces:
         for start in range(piece.start, piece.stop, longest):

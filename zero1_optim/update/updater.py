@@ -6,7 +6,7 @@ optimizer borrows views of it for one call, so whatever a user does to ``state``
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ _NOT_LENT = (MASTER, SLOW_WEIGHTS)
 
 
 class Updater:
-    """A step is `begin`, then `update` for each wave of buckets, and then `note_stepped`."""
+    """A step is `begin`, then `update_all`, and then `note_stepped`."""
 
     def __init__(
         self,
@@ -75,6 +75,14 @@ class Updater:
         for outer, inner in zip(self._params.groups, self._groups):
             inner.update(hyperparameters(outer))
 
+    def update_all(
+        self, waves: Iterable[list[Bucket]], source: Source, gather: Gather
+    ) -> Iterator[list[Bucket]]:
+        """Yields each wave of buckets once it may be sent."""
+        for wave in waves:
+            self.update(wave, source, gather)
+            yield wave
+
     def update(self, buckets: list[Bucket], source: Source, gather: Gather) -> None:
         """Brings this rank's shard of some buckets up to date, before they are sent."""
 
@@ -90,6 +98,12 @@ class Updater:
         for param in itertools.compress(self._params.tensors, stepping):
             if id(param) not in known:
                 self._state[param] = {}
+
+    def _gradients(self, slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
+        return gradients_of(slots, source, copies)
+
+    def _weights(self, slots: list[Slot], gather: Gather) -> list[Tensor]:
+        return own_ranges(slots, gather)
 
     def _run(
         self,
@@ -110,7 +124,7 @@ class Updater:
                     self.inner.state[slot.tensor] = lent[-1]
             else:
                 lent.append(self._lend(slot))
-        targets = own_ranges(slots, gather)
+        targets = self._weights(slots, gather)
         homes = self._masters(slots, targets)
         for slot, home, grad in zip(slots, homes, grads):
             slot.tensor.data = home

@@ -21,7 +21,7 @@ from .gather import Gather
 from .group_values import GroupValues
 from .savable import warn_if_unsavable
 from .slots import Slot, own_ranges
-from .updater import Updater, extras, gradients_of
+from .updater import Updater, extras
 
 
 class WholeShard(Updater):
@@ -29,7 +29,12 @@ class WholeShard(Updater):
         params = self._params
         for slot in self._slots:
             same = getattr(slot.outer, "grad_dtype", None) in (None, slot.outer.dtype)
-            if slot.whole and not slot.mastered and same:
+            if (
+                slot.whole
+                and not slot.mastered
+                and same
+                and slot.tensor.device == slot.outer.device
+            ):
                 slot.tensor = slot.outer
         self._own = [slot for slot in self._slots if slot.tensor is slot.outer]
         by_param: dict[int, list[Slot]] = {}
@@ -45,7 +50,7 @@ class WholeShard(Updater):
         with self._borrowed():
             # A constructor may copy the weights.
             for slot, data in zip(self._slots, own_ranges(self._slots, Gather(self._layout, 0))):
-                slot.tensor.data = data.to(slot.tensor.dtype)
+                slot.tensor.data = data.to(slot.tensor)
             tensors = [[slot.tensor for _, slot in pairs] for pairs in found]
             inner = self._inner_class.build(tensors, params.groups, self._positions)
         me = weakref.proxy(self)  # a cycle would keep the model's memory until it is collected
@@ -86,7 +91,7 @@ class WholeShard(Updater):
         self.inner.state.update(extras(self._state))
         # The class may keep a gradient, and the next backward overwrites the shard.
         graded = [slot for slot in self._slots if source.stepping[slot.piece.param]]
-        grads = dict(zip(graded, gradients_of(graded, source, copies=True)))
+        grads = dict(zip(graded, self._gradients(graded, source, copies=True)))
         active = [slot for slot in self._slots if updated[slot.piece.param]]
         idle = [slot for slot in self._slots if not updated[slot.piece.param]]
         with self._borrowed(), self.group_values.watching(self.inner.param_groups):
