@@ -90,7 +90,7 @@ def _deepspeed(model: Transformer, setup: Setup) -> Trainer:
 
 
 def _sharded(model: Transformer, setup: Setup, **options: Any) -> Any:
-    options["master_dtype"] = setup.master_dtype
+    options |= {"master_dtype": setup.master_dtype, "offload_state": setup.offload_state}
     if setup.bucket_cap_mb is not None:
         options["bucket_cap_mb"] = setup.bucket_cap_mb
     return zero1_optim.ShardedOptimizer(AdamW, model.parameters(), **options, **setup.adamw_options)

@@ -29,13 +29,15 @@ _SMALL_BUCKET_MB = 0.5
 _ROWS = ("ddp", "torch-zero", "fsdp2", "ours", "ours-ddp", "ours-takeover")
 
 
-def _prepare(name: str, masters: bool, bucket_mb: float | None) -> tuple[Callable[[], Any], int]:
+def _prepare(
+    name: str, masters: bool, bucket_mb: float | None, offload: bool = False
+) -> tuple[Callable[[], Any], int]:
     """A contender's step after three that warm it up, and the model's size."""
     device = torch.device(simdevice.DEVICE, 0)
     case = Case("device", ranks=dist.get_world_size(), fused=True)
     model = build_model(_SHAPE).to(device, torch.bfloat16 if masters else torch.float32)
     model_bytes = parameter_bytes(model)
-    setup = Setup(case, device, bucket_mb, torch.float32 if masters else None)
+    setup = Setup(case, device, bucket_mb, torch.float32 if masters else None, offload)
     trainer = CONTENDERS[name].build(model, setup)
     step = partial(trainer.step, [make_batch(_SHAPE, _TOKENS, dist.get_rank()).to(device)])
     for _ in range(3):
@@ -81,11 +83,13 @@ def _exchanges(step: Callable[[], Any]) -> int:
     return sum(posts)
 
 
-def _peak(name: str) -> Figures:
-    step, model_bytes = _prepare(name, False, _SMALL_BUCKET_MB)
+def _peak(name: str, offload: bool = False) -> Figures:
+    step, model_bytes = _prepare(name, False, _SMALL_BUCKET_MB, offload)
     simdevice.load().reset()
     step()
-    return {"peak, model sizes": simdevice.counts()["peak"] / model_bytes}
+    counts = simdevice.counts()
+    names = {"peak": "peak", "to host": "bytes_to_host", "to device": "bytes_to_device"}
+    return {label: counts[key] / model_bytes for label, key in names.items()}
 
 
 def main() -> None:
@@ -95,7 +99,11 @@ def main() -> None:
     costs["DDP taken over, bf16 with masters"] = job(2, partial(_host_cost, _ROWS[-1], True))
     print_table("Simulated: 2 ranks, 301 tensors, fused AdamW, clipping", "a step of", costs)
     peaks = {CONTENDERS[name].label: job(4, partial(_peak, name)) for name in _ROWS}
-    print_table(f"Simulated: 4 ranks, buckets of {_SMALL_BUCKET_MB} MiB", "device memory of", peaks)
+    peaks["DDP taken over, offload"] = job(4, partial(_peak, _ROWS[-1], True))
+    peaks["one process, plain AdamW"] = job(1, partial(_peak, "plain"))
+    peaks["one process, offload"] = job(1, partial(_peak, "ours", True))
+    title = f"Simulated, in model sizes: 4 ranks, buckets of {_SMALL_BUCKET_MB} MiB"
+    print_table(title, "a step of", peaks)
 
 
 if __name__ == "__main__":

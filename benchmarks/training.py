@@ -21,6 +21,7 @@ class Setup:
     device: torch.device
     bucket_cap_mb: float | None  # for zero1_optim alone; None leaves its default
     master_dtype: torch.dtype | None = None  # likewise
+    offload_state: bool = False  # likewise
 
     @property
     def adamw_options(self) -> dict[str, Any]:
