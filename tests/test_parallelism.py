@@ -337,3 +337,25 @@ def test_a_pipeline_resumes_with_another_number_of_replicas(tmp_path):
 
     for world_size, start, stop in [(4, 0, 2), (2, 2, 3)]:
         run(world_size, functools.partial(job, start, stop))
+
+
+@cpu_only
+@ranks(4, timeout=200)
+def test_hybrid_and_tensor_parallelism(tmp_path):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    def build():
+        return nn.Sequential(layer(0), layer(1), layer(2))
+
+    os.chdir(tmp_path)
+    os.environ["GROUP_RANK"] = str(rank() // 2)
+    page = Page(model=build())
+    page.run(*section("Hybrid sharding"))
+    assert "a copy in each of 2 groups" in page["optimizer"].summary()
+
+    page = Page(model=build(), plan={"1": ColwiseParallel(), "2": RowwiseParallel()})
+    (loop,) = section("Tensor parallelism")
+    norms = page.train(loop, [rows(step, rank() // 2, 2) for step in range(STEPS)])
+    model = build()
+    expected = train_alone(model, lambda inputs: model(inputs).square().mean())
+    assert_same([norm.full_tensor() for norm in norms], expected, 1e-5)

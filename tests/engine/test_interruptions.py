@@ -1,7 +1,9 @@
 """A save from a signal handler or after Ctrl-C holds a whole step, or is refused."""
 
+import os
 import random
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -9,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.harness import cpu_only, launch, ranks, report
+from tests.harness import cpu_only, free_port, launch, ranks, report, run
 from tests.reference import rank, size
+from tests.test_docs import ROOT, examples
 from zero1_optim import ShardedOptimizer, load_checkpoint, save_checkpoint
 
 
@@ -141,3 +144,42 @@ def test_a_signal_between_the_step_and_one_ranks_scheduler(tmp_path):
     with pytest.raises(RuntimeError, match="different hyperparameters"):
         signal.raise_signal(signal.SIGUSR2)
     assert not list(tmp_path.iterdir())
+
+
+def recipe(fault):
+    """The manual's script, with a line that goes wrong once, in step 14 on rank 1."""
+    (script,) = [code for code in examples(ROOT / "docs/checkpoints.rst") if "SIGTERM" in code]
+    line = f"    if (step, start, world.rank) == (14, 0, 1): {fault}\n"
+    script = script.replace("    optimizer.step()\n", line + "    optimizer.step()\n")
+    return f"import os, torch\ntorch.manual_seed(0)\n{script}print('resumed at', start)"
+
+
+def weights(path):
+    load_checkpoint(path / "job", model := nn.Linear(32, 1))
+    return model.weight
+
+
+@cpu_only
+def test_the_recipe_for_preemption(tmp_path):
+    def job(folder, fault):
+        os.chdir(folder)
+        exec(recipe(fault), {})
+
+    (tmp_path / "steady").mkdir()
+    run(2, lambda: job(tmp_path / "steady", "pass"))
+    outcomes = [launch(2, lambda: job(tmp_path, "os.kill(os.getpid(), 15)")) for _ in range(2)]
+    assert all("resumed at 15" in outcome.output for outcome in outcomes[1]), report(outcomes[1])
+    assert torch.equal(weights(tmp_path), weights(tmp_path / "steady"))
+
+
+@pytest.mark.slow
+def test_the_recipe_under_torchruns_restarts(tmp_path):
+    for name, fault in (("steady", "pass"), ("killed", "os.kill(os.getpid(), 9)")):
+        (folder := tmp_path / name).mkdir()
+        (folder / "train.py").write_text(recipe(fault))
+        command = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-port"
+        command = [sys.executable, *command.split(), str(free_port()), "train.py"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=140)
+        assert done.returncode == 0, done.stderr
+    assert "resumed at 10" in done.stdout
+    assert torch.equal(weights(tmp_path / "killed"), weights(tmp_path / "steady"))

@@ -197,3 +197,13 @@ def test_hundreds_of_optimizers_step_and_exit():
     for optimizer in optimizers:
         optimizer.step()
     assert torch.cat(params).eq(0.5).all()
+
+
+@ranks(2)
+def test_gradients_with_a_graph():
+    job = started()
+    with pytest.warns(UserWarning, match="sharded gradients without a graph.*all_reduce"):
+        job.loss(0).backward(create_graph=True)
+    job = started(grad_sync="all_reduce")
+    job.loss(0).backward(create_graph=True)
+    assert job.module[0].weight.grad.requires_grad

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -149,6 +150,12 @@ class Averager:
         team = self.reducer.channel.team
         self._check_wrappers(team.monitor.ranks)
         self.owner.notify_join()
+        if ours and torch.is_grad_enabled() and self.options.grad_sync != "all_reduce":
+            warnings.warn(
+                "backward(create_graph=True) leaves sharded gradients without a graph; to "
+                'differentiate p.grad, pass grad_sync="all_reduce" or use torch.autograd.grad',
+                stacklevel=2,
+            )
         if ours:
             self.round, self.phase = self._open(*self._divide(self._wrappers)), Phase.REDUCING
             pairs = zip(self.params.tensors, self.params.locals)
