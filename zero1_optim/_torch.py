@@ -219,6 +219,12 @@ def optimizer_hooks(optimizer: Optimizer, event: str) -> list[Callable[..., Any]
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
 
 
+def state_dict_hook_tables(optimizer: Optimizer) -> dict[str, dict[int, Callable[..., Any]]]:
+    """The tables for all of those events, by the names of their attributes."""
+    ends = ("state_dict_pre_hooks", "state_dict_post_hooks")
+    return {name: table for name, table in vars(optimizer).items() if name.endswith(ends)}
+
+
 def share_optimizer_hooks(source: Optimizer, target: Optimizer) -> None:
     """Shares the tables themselves, so that the handles which remove hooks go on working."""
     names = [name for name in vars(target) if name.startswith("_optimizer_")]

@@ -1,9 +1,13 @@
 """What other packages' classes do besides a step: marks, lists, keywords, methods, group values."""
 
+import collections
 import contextlib
+import copy
+import enum
 import pickle
 from argparse import Namespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,7 +22,7 @@ from tests.reference import (
     rank,
     train,
 )
-from zero1_optim import ShardedAdamW, ShardedOptimizer, sharded
+from zero1_optim import ShardedAdamW, ShardedOptimizer, load_checkpoint, save_checkpoint, sharded
 from zero1_optim.comm import codec
 
 
@@ -214,6 +218,81 @@ def test_positional_arguments():
     assert sharded(Averaging)(mlp().parameters(), 0.2).param_groups[0]["lr"] == 0.2
 
 
+class Box:
+    """A class of the optimizer's own package, as GaLore's projector is."""
+
+    def __init__(self, param):
+        self.recent = collections.deque([param.clone()], maxlen=2)
+        self.kinds = {"mode": Mode.SLOW, "seen": {1, 2}, "rate": np.float32(0.5)}
+
+
+class Mode(enum.IntEnum):
+    SLOW = 3
+
+
+class Halved(torch.Tensor):
+    pass
+
+
+class Keeping(torch.optim.Optimizer):
+    def __init__(self, params, extra=None, schedule=None):
+        super().__init__(params, {"schedule": schedule, "mode": Mode.SLOW})
+        self.extra = extra
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        group = self.param_groups[0]
+        for param in group["params"]:
+            state = self.state[param]
+            if not state:
+                half = (param / 2).as_subclass(Halved)
+                state.update(box=Box(param), half=half, text="text", extra=self.extra)
+            recent, kinds = state["box"].recent, state["box"].kinds
+            assert kinds["mode"] is group["mode"] is Mode.SLOW and kinds["seen"] == {1, 2}
+            assert type(state["half"]) is Halved and state["text"] == "text"
+            pull = sum(recent) * float(kinds["rate"]) + state["half"].as_subclass(torch.Tensor)
+            param -= group["schedule"](0.1) * (param.grad + pull)
+            recent.append(param.clone())
+
+
+@ranks(2)
+def test_objects_in_the_state(tmp_path):
+    def build():
+        job = Job(True, mlp, False, {})
+        job.opt = job.optimizer(job.module.parameters(), Keeping, schedule=lambda rate: rate / 2)
+        return job
+
+    job = build()
+    train(job)
+    saved = copy.deepcopy(job.module.state_dict()), job.opt.state_dict()
+    save_checkpoint(tmp_path, job.module, job.opt)
+    train(job)
+    for from_file in (False, True):
+        resumed = build()
+        if from_file:
+            load_checkpoint(tmp_path, resumed.module, resumed.opt)
+        else:
+            resumed.module.load_state_dict(saved[0])
+            resumed.opt.load_state_dict(saved[1])
+        train(resumed)
+        assert all(map(torch.equal, weights(resumed), weights(job)))
+
+    def other_package():
+        job = Job(True, mlp, False, {})
+        job.opt = job.optimizer(
+            job.module.parameters(), Keeping, extra=Namespace(a=1), schedule=abs
+        )
+        train(job, steps=1)
+        return job.opt
+
+    with pytest.warns(UserWarning, match="saving Keeping will fail.*Namespace.*add_safe_globals"):
+        other_package()
+    with torch.serialization.safe_globals([Namespace]):
+        optimizer = other_package()
+        assert [e["extra"].a for e in optimizer.state_dict()["state"].values()] == [1] * 6
+        dist.barrier()
+
+
 def test_no_class_is_rebuilt_that_the_user_has_not_allowed():
     with torch.serialization.safe_globals([Namespace]):
         data = codec.encode(Namespace(a=1), [])
@@ -229,6 +308,15 @@ class Clipping(torch.optim.SGD):
     def step(self, closure=None):
         if self.max_norm:
             torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], self.max_norm)
+        super().step()
+
+
+class ClippingInOneMode(Clipping):
+    def train(self):
+        self.training = True
+
+    def step(self, closure=None):
+        assert self.training
         super().step()
 
 
@@ -267,6 +355,7 @@ class Decaying(torch.optim.SGD):
 def test_what_the_probe_finds():
     for cls, reason in (
         (Clipping, "whole model.*Pass max_norm=None"),
+        (ClippingInOneMode, "whole model"),
         (Communicating, "collectives of its own"),
         (Delegating, "state outside optimizer.state"),
         (SecondOrder, "differentiates the gradients"),
@@ -279,3 +368,48 @@ def test_what_the_probe_finds():
         job.module[0].zero_grad()
 
     compare(lambda job: train(job, between=without_the_first_layer), optimizer={"cls": Decaying})
+
+
+class Counting(torch.optim.SGD):
+    """Saves a count through hooks of its own, as heavyball does."""
+
+    def __init__(self, params):
+        super().__init__(params, lr=0.1)
+        self.counts = {}
+        self.register_state_dict_post_hook(Counting._store)
+        self.register_load_state_dict_pre_hook(Counting._restore)
+
+    def _store(self, state_dict):
+        state_dict["counts"] = dict(self.counts)
+
+    def _restore(self, state_dict):
+        self.counts = dict(state_dict["counts"])
+
+    def step(self, closure=None):
+        self.counts["steps"] = self.counts.get("steps", 0) + 1
+        super().step()
+
+
+@ranks(2)
+def test_a_class_with_hooks_of_its_own():
+    job = Job(True, mlp, False, {})
+    plain = Counting(job.module.parameters())
+    job.opt = ShardedOptimizer.from_optimizer(plain)
+    train(job)
+    assert job.opt.state_dict()["counts"] == {"steps": 4} and plain.state_dict()["counts"] == {}
+    job.opt.load_state_dict({**job.opt.state_dict(), "counts": {"steps": 10}})
+    train(job)
+    assert job.opt.state_dict()["counts"] == {"steps": 14}
+    dist.barrier()
+
+
+@pytest.mark.slow
+@ranks(4)
+def test_methods_with_copies_of_a_shard_and_with_offload():
+    def loop(job):
+        train(job, between=lambda job, step: job.opt.update_hessian())
+        job.opt.eval()
+
+    for options in ({"shard_size": 2}, {"offload_state": True}):
+        groups = lambda model: [{"params": [param]} for param in model.parameters()]  # noqa: E731
+        compare(loop, optimizer={"cls": Averaging}, groups=groups, **options)

@@ -95,7 +95,7 @@ def heavyball():
 
 
 def pytorch_optimizer():
-    names = "soap scalableshampoo sara schedulefreeadamw sophiah ranger".split()
+    names = "soap scalableshampoo scion sara schedulefreeadamw sophiah ranger".split()
     return (trial for trial in packages.pytorch_optimizer_trials() if trial.name in names)
 
 

@@ -132,10 +132,9 @@ def _own_values(engine: Engine, weights: Weights, extra: Any, with_state: bool) 
     for group in header["param_groups"]:
         group.pop("param_names", None)  # the optimizer that loads may have another order
     check_loadable("extra", extra)
-    check_loadable("optimizer.state_dict()", header)
     for name, value in weights.values.items():
         check_loadable(f"the model's {name}", value)
-    values = {"extra": extra, "optimizer": header}
+    values = {"extra": extra, "optimizer": state.header_value(header)}
     for number, entry in engine.local.entries(engine.layout.parts if with_state else ()).items():
         values |= state.to_values(number, weights.param_names[number], entry)
     return values

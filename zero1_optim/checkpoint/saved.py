@@ -56,7 +56,8 @@ class Saved:
             for saved, now in zip(self.manifest.parameters, numbers.values())
             if saved.update_dtype == str(engine.options.update_dtype(params.dtypes[now]))
         }
-        form, header = engine.local.format(), self._own(self._home).read("optimizer")
+        form = engine.local.format()
+        header = state.header_from_store(self._own(self._home), engine.groups)
         renumbered = ((numbers[was], part) for was, part in parts)
         return form.unpack(header, params, form.match(header, params), renumbered, same_dtype)
 

@@ -1,8 +1,11 @@
 """The optimizer class that the user chose: how to build one, and how it may be divided."""
 
 import copy
+import functools
 import inspect
+import itertools
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -167,7 +170,9 @@ class InnerClass:
         if wanted == "auto":
             return "elements" if self.elementwise else "tensors"
         if wanted == "elements" and not self.elementwise:
-            whole = packages.is_blockwise(self.cls)
+            whole = packages.is_blockwise(self.cls) or packages.clips_whole_model(
+                self.cls, self.defaults
+            )
             if whole or not probes or not all(probe.is_elementwise() for probe in probes):
                 raise ValueError(
                     f'{self.name} needs whole tensors, so partition="elements" would change its '
@@ -257,7 +262,27 @@ def cloned_class(optimizer: Optimizer) -> InnerClass:
                 f"give {outer} a ShardedOptimizer({inner}, ...), or sharded({inner}) where it "
                 "takes a class"
             )
-    return InnerClass(type(optimizer), dict(optimizer.defaults), _own_attributes(optimizer))
+    attributes = _own_attributes(optimizer) | _own_hooks(optimizer)
+    return InnerClass(type(optimizer), dict(optimizer.defaults), attributes)
+
+
+def _own_hooks(optimizer: Optimizer) -> dict[str, Any]:
+    """Hooks that the class registered on itself are for its instances, not for the sharded one."""
+    members = (vars(base).values() for base in type(optimizer).__mro__)
+    functions = {id(getattr(member, "__func__", member)) for member in itertools.chain(*members)}
+    tables: dict[str, Any] = {}
+    for name, table in _torch.state_dict_hook_tables(optimizer).items():
+        for key, hook in table.items():
+            if isinstance(hook, functools.partial) and hook.func is _unless_sharded:
+                hook = hook.args[0]
+            if id(hook) in functions:
+                tables.setdefault(name, OrderedDict())[key] = hook
+                table[key] = functools.partial(_unless_sharded, hook)
+    return tables
+
+
+def _unless_sharded(hook: Callable[..., Any], optimizer: Optimizer, *args: Any) -> Any:
+    return None if hasattr(optimizer, "_engine") else hook(optimizer, *args)
 
 
 def copy_scalar_attributes(source: Optimizer, target: Optimizer) -> None:

@@ -41,7 +41,9 @@ def _clips(optimizer: Optimizer) -> bool:
 
 
 def for_probe(optimizer: Optimizer) -> Optimizer:
-    """Takes out the coupling that `fit` sees to."""
+    """Takes out the coupling that `fit` sees to. A schedule-free class steps in one mode only."""
+    if callable(train := getattr(optimizer, "train", None)):
+        train()
     if _clips(optimizer):
         setattr(optimizer, _CLIP, lambda: None)
     return optimizer

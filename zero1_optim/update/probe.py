@@ -147,7 +147,10 @@ def _collectives() -> dict[str, int]:
 
 def _has_other_state(optimizer: Optimizer) -> bool:
     """Whether its state dict has another form, or tensors that do not come from ``state``."""
-    saved = optimizer.state_dict()
+    try:
+        saved = optimizer.state_dict()
+    except Exception:  # nor could the plain optimizer be saved
+        return False
     tensors: list[Tensor] = []
     if not {"state", "param_groups"} <= saved.keys():
         return True
