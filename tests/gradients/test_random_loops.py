@@ -1,28 +1,21 @@
-"""Random models and random loops against the plain optimizer.
+"""Random models and random loops against DDP with the plain optimizer.
 
-Hypothesis runs on every rank with one seed, so all draw the same examples. It cannot shrink them,
-as a failure may show on one rank only.
+Every rank draws from one seed, so all run the same examples.
 """
 
-import contextlib
-import copy
+import re
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    rule,
-    run_state_machine_as_test,
-)
 from torch import nn
 
+from tests.gradients.loops import Loop, draw
 from tests.harness import ranks
-from tests.reference import ADAMW, SGD, Job, assert_same, clip, compare, generator, rank, size
+from tests.reference import ADAMW, SGD, assert_same, clip, compare, generator, rank, size
 
 SHAPES = st.lists(st.lists(st.integers(0, 14), max_size=3), max_size=5).map(lambda s: [*s, [9, 8]])
 OPTIONS = st.fixed_dictionaries(
@@ -34,7 +27,7 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
-def seeded(examples, **more):
+def seeded(examples):
     return settings(
         max_examples=examples,
         derandomize=True,
@@ -43,7 +36,6 @@ def seeded(examples, **more):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
-        **more,
     )
 
 
@@ -79,86 +71,110 @@ def test_random_shapes_groups_and_buckets():
     check()
 
 
-class Loop(RuleBasedStateMachine):
-    @initialize(shapes=SHAPES, options=OPTIONS)
-    def build(self, shapes, options):
-        self.jobs = [
-            Job(sharded, lambda: tensors(shapes), False, options) for sharded in (True, False)
-        ]
-        for job in self.jobs:
-            job.opt = job.optimizer(job.module.parameters(), **SGD())
-        self.local = False  # whether gradients differ between ranks
-
-    def both(self, action):
-        assert_same(*map(action, self.jobs), tol=2e-5)
-
-    def gradients(self, job, bits):
-        return [p for i, p in enumerate(job.module) if bits >> i & 1 and p.grad is not None]
-
-    @rule(bits=st.integers(0, 2**24), sync=st.sampled_from([True, True, False]))
-    def backward(self, bits, sync):
-        for job in self.jobs:
-            used = [p for i, p in enumerate(job.module) if bits >> (i + 6 * rank()) & 1]
-            with contextlib.nullcontext() if sync else job.no_sync():
-                job.backward(loss_of([*used, job.module[-1]], bits))
-        self.local = not sync
-
-    @rule()
-    def step(self):
-        if self.local:
-            self.jobs[1].average()
-        self.both(lambda job: job.opt.step())
-        self.local = False
-
-    @rule(by_model=st.booleans(), to_none=st.booleans())
-    def zero(self, by_model, to_none):
-        self.both(lambda job: (job.module if by_model else job.opt).zero_grad(to_none))
-
-    @rule()
-    def clip(self):
-        self.both(clip)
-
-    @rule(bits=st.integers(0, 63), who=st.integers(0, 3))
-    def read(self, bits, who):
-        if who in (rank(), size()):
-            self.both(lambda job: [p.grad.clone() for p in self.gradients(job, bits)])
-
-    @rule(bits=st.integers(0, 63), how=st.sampled_from(["scale", "clamp", "assign", "none"]))
-    def write(self, bits, how):
-        for param in (p for job in self.jobs for p in self.gradients(job, bits)):
-            if how in ("assign", "none"):
-                param.grad = param.grad.tanh() if how == "assign" else None
-            else:
-                param.grad.mul_(-0.5) if how == "scale" else param.grad.data.clamp_(-0.5, 0.5)
-
-    @rule(index=st.integers(0, 5), frozen=st.booleans())
-    def freeze(self, index, frozen):
-        for job in self.jobs:
-            if index < len(job.module) - 1:
-                job.module[index].requires_grad_(not frozen)
-
-    @rule(who=st.integers(0, 2))
-    def save(self, who):
-        if who == rank():
-            self.both(lambda job: {k: v for k, v in job.opt.state_dict()["state"].items() if v})
-
-    @rule()
-    def exchange_state(self):
-        saved = [copy.deepcopy(job.opt.state_dict()) for job in self.jobs]
-        for job, other in zip(self.jobs, reversed(saved)):
-            job.opt.load_state_dict(other)
-
-    @rule()
-    def new_group(self):
-        self.both(lambda job: job.opt.add_param_group({"params": []}))
-
-    @invariant()
-    def the_jobs_agree(self):
-        self.both(lambda job: [(p.detach(), p.grad is None or p.grad.norm()) for p in job.module])
+TOLERANCE = 2e-5
+EXPECTED_WARNINGS = re.compile(r"this loop reads|keeps averaging|step\(\) is averaging")
 
 
-@pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.slow)])
-@ranks(3, timeout=280)
-def test_random_sequences_of_actions(examples):
+def from_all(value):
+    dist.all_gather_object(values := [None] * size(), value)
+    return values
+
+
+def close(ours, theirs):
+    """A quick `assert_same`, which would itself take a quarter of the time."""
+    if isinstance(theirs, torch.Tensor) and isinstance(ours, torch.Tensor):
+        alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        return alike and torch.allclose(ours.cpu(), theirs.cpu(), 10 * TOLERANCE, TOLERANCE)
+    if isinstance(theirs, dict):
+        return ours.keys() == theirs.keys() and all(close(ours[k], theirs[k]) for k in theirs)
+    if isinstance(theirs, list | tuple):
+        return len(ours) == len(theirs) and all(map(close, ours, theirs))
+    return type(ours) is type(theirs) and ours == theirs
+
+
+def check_bytes(loop, plain):
+    """Each action's bytes over all ranks, as a share of what DDP sends in a backward pass."""
+    shards = loop.setup.options.get("shard_size") or size()
+    gather = (1 - 1 / shards) / (2 - 2 / size())
+    shares = {"gather": gather, "fetch": gather, "reduce_scatter": 1 - gather, "external": 0}
+    if not loop.params[0].is_cpu:  # the simulated device's is gloo's, which sends an all-reduce
+        shares["reduce_scatter"] = 1
+    ours, theirs = (torch.tensor([n for *_, n in side.sent]) for side in (loop, plain))
+    dist.all_reduce(ours)
+    dist.all_reduce(theirs)
+    unit = 2 * (size() - 1) * loop.params[0].nbytes
+    for (position, kinds, _), sent, by_ddp in zip(loop.sent, ours.tolist(), theirs.tolist()):
+        allowed = max(by_ddp, unit) * (sum(shares.get(kind, 1) for kind in kinds) + 0.1)
+        assert sent <= allowed, f"action {position} sent {sent / unit:.2f} of a DDP pass, {kinds}"
+
+
+def difference(setup, actions, folder):
+    """What differs on the first rank where anything does."""
+    plain = Loop(setup, False).run(actions)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loop = Loop(setup, True, folder).run(actions)
+    problem = None
+    try:
+        if setup.metered:
+            check_bytes(loop, plain)
+        for (position, ours), (_, theirs) in zip(loop.seen, plain.seen):
+            if not close(ours, theirs):
+                assert_same(ours, theirs, TOLERANCE, f"on rank {rank()}, action {position} read")
+        assert len(loop.seen) == len(plain.seen), "a hook ran more or less often"
+        for warning in caught:
+            assert EXPECTED_WARNINGS.search(str(warning.message)), warning.message
+    except AssertionError as error:
+        problem = str(error)
+    return next(filter(None, from_all(problem)), None)
+
+
+def shrink(setup, actions, folder):
+    for length in (16, 8, 4, 2, 1):
+        for start in reversed(range(0, len(actions), length)):
+            fewer = actions[:start] + actions[start + length :]
+            actions = fewer if difference(setup, fewer, folder) else actions
+    return actions
+
+
+def listing(setup, actions):
+    return "\n".join([str(setup), *(f"{a},  # {i}" for i, a in enumerate(actions))])
+
+
+def check_loop(setup, actions, folder=None):
+    try:
+        problem = difference(setup, actions, folder)
+    except Exception as error:
+        raise AssertionError(f"this loop raised:\n{listing(setup, actions)}") from error
+    if problem:
+        actions = shrink(setup, actions, folder)
+        pytest.fail(f"{difference(setup, actions, folder) or problem}\n{listing(setup, actions)}")
+
+
+def check_seeds(seeds, folder):
     warnings.simplefilter("ignore")
-    run_state_machine_as_test(Loop, settings=seeded(examples, stateful_step_count=30))
+    for seed in seeds:
+        print("seed", seed, flush=True)  # for a loop that hangs
+        check_loop(*draw(seed), folder)
+
+
+def some_seeds(start, stop):
+    """Each kind of job has its own."""
+    first = 10_000 * size() + 5_000 * (not torch.empty(0).is_cpu)
+    return range(first + start, first + stop)
+
+
+@ranks(2, simulated=True, timeout=120)
+def test_random_loops(tmp_path):
+    check_seeds(some_seeds(0, 10), tmp_path)
+
+
+@ranks(4, timeout=120)
+def test_random_loops_with_hybrid_sharding(tmp_path):
+    check_seeds(some_seeds(0, 5), tmp_path)
+
+
+@pytest.mark.slow
+@ranks(2, 3, 4, timeout=280)
+def test_many_random_loops(tmp_path):
+    check_seeds(some_seeds(10, 10 + 240 // size()), tmp_path)
