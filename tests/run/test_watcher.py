@@ -508,3 +508,17 @@ def compiled_inside_and_around():
 def test_compiled_loops():
     for _, sharded, warned in both_ways([compiled, compiled_inside_and_around]):
         assert all(sharded), warned
+
+
+@cpu_only
+@pytest.mark.slow
+@ranks(2, timeout=280)
+def test_lightnings_manual_optimization():
+    from tests.lightning_jobs import assert_same_fit, fit
+    from tests.test_lightning import UNUSED, Adversaries
+
+    expected = fit(UNUSED, Adversaries)
+    watcher.start({}, None)
+    actual = fit(UNUSED, Adversaries)
+    assert all(isinstance(optimizer, ShardedOptimizer) for optimizer in actual.optimizers)
+    assert_same_fit(actual, expected, tol=1e-5)

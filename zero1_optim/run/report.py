@@ -71,9 +71,12 @@ def _measure(engine: Engine) -> str:
         held = [everyone[rank] for rank in channel.topology.sharing]
     count = sum(param.numel() for param in engine.params.tensors if param.requires_grad)
     place = " in host memory" * (engine.options.offload_state and not engine.params.on_cpu)
+    saving = (
+        f"each keeps {show_bytes(max(held))} of its {show_bytes(sum(held))} of state{place} and "
+        f"saves {show_bytes(sum(held) - max(held))}"
+    )
     return (
         f"{engine.inner_class.name} ({count:,} parameters) over {len(held)} "
-        f"rank{'s' * (len(held) > 1)}: each keeps {show_bytes(max(held))} of its "
-        f"{show_bytes(sum(held))} of state{place} and saves {show_bytes(sum(held) - max(held))} "
+        f"rank{'s' * (len(held) > 1)}: {saving if any(held) else 'it has no state to divide'} "
         f"(grad_sync: {engine.averager.describe()})"
     )
