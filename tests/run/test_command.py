@@ -102,7 +102,7 @@ def test_whatever_imports_torch_first(first, tmp_path):
     )
     path = str(ROOT) if "zero1" in first else ""
     status, output = execute([*PYTHON, *RUN, script], tmp_path, PYTHONPATH=path)
-    assert status == 0 and output.count("zero1_optim: sharded nothing: no Distributed") == 1, output
+    assert status == 0 and output.count("sharded nothing so far: no Distributed") == 1, output
 
 
 def train(launcher, script, folder, sharded, *arguments, **variables):

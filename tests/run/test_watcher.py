@@ -446,9 +446,9 @@ def fully_sharded():
 @pytest.mark.parametrize(
     "loop, line",
     [
-        (no_wrapper, "sharded nothing: no DistributedDataParallel wrapper covers"),
-        (a_tensor_outside, "sharded nothing: AdamW stays plain, as it also holds"),
-        (one_of_ours, "sharded nothing: the script builds a ShardedOptimizer itself"),
+        (no_wrapper, "nothing so far: no DistributedDataParallel wrapper covers"),
+        (a_tensor_outside, "nothing so far: AdamW stays plain, as it also holds"),
+        (one_of_ours, "nothing so far: the script builds a ShardedOptimizer itself"),
         (two_optimizers_in_one_wrapper, "; and SGD (1,192 parameters) over 2 ranks"),
         pytest.param(fully_sharded, "FSDP and DeepSpeed are left alone", marks=pytest.mark.slow),
     ],

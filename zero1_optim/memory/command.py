@@ -6,16 +6,12 @@ from typing import Any
 
 import torch
 
+from ..flags import DTYPES
 from .count import parse_count
 from .estimate import estimate_memory
 
 SUMMARY = "show the memory that each rank will need, activations apart"
 
-_DTYPES = {
-    **dict.fromkeys(["fp32", "float32"], torch.float32),
-    **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
-    **dict.fromkeys(["fp16", "float16"], torch.float16),
-}
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"base_cls": torch.optim.AdamW},
     "adam": {"base_cls": torch.optim.Adam},
@@ -29,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--params", required=True, metavar="COUNT", help="such as 7.5B, 7.5e9, 125m or 1,300,000")
     add("--world-size", required=True, type=int, metavar="N", help="the number of ranks")
-    add_dtype = functools.partial(add, type=str.lower, choices=_DTYPES, metavar="DTYPE")
+    add_dtype = functools.partial(add, type=str.lower, choices=DTYPES, metavar="DTYPE")
     add_dtype("--dtype", default="fp32", help="of the parameters: fp32 (default), bf16 or fp16")
     add_dtype("--master-dtype", help="fp32 keeps master weights for bf16 or fp16 parameters")
     add_dtype("--reduce-dtype", help="in which gradients travel (default: their own)")
@@ -51,11 +47,11 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         estimate = estimate_memory(
             count,
             world_size=args.world_size,
-            dtype=_DTYPES[args.dtype],
+            dtype=DTYPES[args.dtype],
             grad_sync=args.grad_sync,
             bucket_cap_mb=args.bucket_cap_mb,
-            master_dtype=_DTYPES.get(args.master_dtype),
-            reduce_dtype=_DTYPES.get(args.reduce_dtype),
+            master_dtype=DTYPES.get(args.master_dtype),
+            reduce_dtype=DTYPES.get(args.reduce_dtype),
             offload_state=args.offload_state,
             shard_size=args.shard_size,
             **_OPTIMIZERS[args.optimizer],

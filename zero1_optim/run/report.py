@@ -55,7 +55,7 @@ class Report:
     def nothing(self, reason: str) -> None:
         if not self._anything:
             self._anything = True
-            self._say(f"sharded nothing: {reason}")
+            self._say(f"sharded nothing so far: {reason}")
 
     def _say(self, text: str) -> None:
         if is_first_rank():
