@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.checkpoint.test_checkpoint import assert_identical, build, snapshot, train
-from tests.harness import launch, ranks, report
+from tests.harness import cpu_only, free_port, init_group, launch, ranks, report
 from tests.reference import rank
 from zero1_optim import load_checkpoint, save_checkpoint
 
@@ -43,6 +44,14 @@ def limit_file_size(size_bytes, disposition):
     signal.signal(signal.SIGXFSZ, disposition)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, resource.RLIM_INFINITY))
+
+
+def leave_the_rendezvous_file():
+    """A limit on file sizes would hit the harness's store too, so the group moves to a TCP one."""
+    dist.broadcast_object_list(port := [free_port()])
+    dist.destroy_process_group()
+    os.environ["TEST_RENDEZVOUS"] = f"tcp://127.0.0.1:{port[0]}"
+    init_group()
 
 
 def save_twice(path, size, victim, arm, existing=True, background=False):
@@ -130,13 +139,19 @@ def test_a_rank_is_killed_before_every_file_operation(tmp_path, size, victim, ex
 @pytest.mark.parametrize("existing", [True, False])
 def test_a_rank_is_killed_in_the_middle_of_a_file(tmp_path, existing):
     path = tmp_path / "checkpoint"
-    outcomes = save_twice(path, 2, 1, lambda _: limit_file_size(5000, signal.SIG_DFL), existing)
+
+    def arm(path):
+        before_each_file_operation(path, lambda: limit_file_size(5000, signal.SIG_DFL))
+
+    outcomes = save_twice(path, 2, 1, arm, existing)
     assert outcomes[1].exit_code == -signal.SIGXFSZ, report(outcomes)
     assert surviving_step(path) == (1 if existing else None)
 
 
+@cpu_only
 @ranks(2)
 def test_a_full_disk_is_an_error_on_every_rank_and_training_goes_on(tmp_path):
+    leave_the_rendezvous_file()
     model, optimizer = at_step(1)
     save_checkpoint(tmp_path, model, optimizer, 1)
     expected, files = snapshot(model, optimizer), sorted(tmp_path.rglob("*"))

@@ -14,9 +14,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.checkpoint.test_atomic import at_step, before_each_file_operation, limit_file_size
+from tests.checkpoint.test_atomic import (
+    at_step,
+    before_each_file_operation,
+    leave_the_rendezvous_file,
+    limit_file_size,
+)
 from tests.checkpoint.test_checkpoint import SETUPS, Odd, assert_identical, build, snapshot, train
-from tests.harness import launch, ranks, report, run
+from tests.harness import cpu_only, launch, ranks, report, run
 from tests.programs import Program
 from tests.reference import rank
 from zero1_optim import load_checkpoint, save_checkpoint
@@ -101,8 +106,10 @@ def test_it_outlives_its_optimizer(tmp_path):
     assert_identical(snapshot(model, optimizer), expected)
 
 
+@cpu_only
 @ranks(3)
 def test_a_failure_is_raised_once_on_every_rank(tmp_path):
+    leave_the_rendezvous_file()
     model, optimizer = at_step(1)
     save_checkpoint(tmp_path, model, optimizer, "old")
     files, copies, freeze = sorted(tmp_path.rglob("*")), [], store.freeze
