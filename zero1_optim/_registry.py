@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .gradients.averager import Averager
     from .gradients.backward import Backward
     from .gradients.ddp import Wrapper
+    from .update.exposure import Exposure
 
 
 class Registry:
@@ -42,6 +43,7 @@ class Registry:
         self.joining: dict[Team, Any] = {}  # each with its follower, once this rank has run out
         self.arriving: dict[int, Callable[[], None]] = {}  # waits for a parameter, by its id()
         self.save: BackgroundSave | None = None  # the latest, until something has waited for it
+        self.exposures: weakref.WeakSet[Exposure] = weakref.WeakSet()  # with marked tensors
         self.warned_of_partial_state = False
         self.subclasses: dict[type, Any] = {}  # what `sharded` has made
         self.optimizer_packages: set[str] = set()  # whose objects may be rebuilt from saved state

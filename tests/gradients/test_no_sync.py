@@ -106,3 +106,19 @@ def test_sharpness_aware_minimization(grad_sync):
         return seen
 
     compare_taken_over(loop, grad_sync)
+
+
+@MODES
+@ranks(2)
+def test_after_ctrl_c_in_a_forward_pass(grad_sync):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def loop(job):
+        with job.module.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            job.loss(0)
+        seen = accumulate(job)
+        assert job.model.require_backward_grad_sync is True
+        return seen
+
+    compare_taken_over(loop, grad_sync)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import warnings
 
 import pytest
@@ -148,7 +149,7 @@ def test_resuming_at_another_data_parallel_size(tmp_path):
 
 
 @ranks(2, backend="gloo", timeout=200)
-def test_refusals():
+def test_refusals(tmp_path):
     from torch.distributed.fsdp import fully_shard
 
     model, _ = build(mesh := make_mesh(), sharded=False)
@@ -158,6 +159,10 @@ def test_refusals():
         ShardedOptimizer(torch.optim.Adafactor, model.parameters(), process_group=mesh["dp"])
     with pytest.raises(ValueError, match="DeviceMesh of 2 dimensions"):
         ShardedOptimizer(torch.optim.AdamW, model.parameters(), process_group=mesh)
+    signal.signal(signal.SIGUSR2, lambda *_: save_checkpoint(tmp_path, *build(mesh)))
+    with pytest.raises(RuntimeError, match="tensor-parallel ranks may be at different steps"):
+        signal.raise_signal(signal.SIGUSR2)
+    assert not os.listdir(tmp_path)
     fully_shard(model := Block(), mesh=mesh["tp"])
     with pytest.raises(TypeError, match=r"is sharded by FSDP.*plain optimizer"):
         ShardedOptimizer(torch.optim.AdamW, model.parameters())

@@ -12,6 +12,7 @@ from torch import nn
 
 from tests.harness import cpu_only, ranks
 from tests.reference import ADAMW, SGD, assert_same, batch, compare, mlp, rank, train, whole
+from zero1_optim import ShardedOptimizer
 from zero1_optim.update.exposure import Exposure
 
 
@@ -205,3 +206,29 @@ def test_a_slow_peer_is_not_taken_for_one_that_edits():
     saved = job.opt.state_dict()["state"]
     with job.opt.full_state():
         assert_same(list(saved.values()), [job.opt.state[p] for p in job.module.parameters()])
+
+
+@pytest.mark.parametrize("partition", ["elements", "tensors"])
+@ranks(2)
+def test_edits_through_held_tensors_after_a_barrier(partition):
+    job = compare(optimizer=SGD(), partition=partition)
+    held = moments(job)
+    dist.barrier()
+    if rank() == 0:
+        time.sleep(0.2)
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
+            job.opt.state_dict()
+    for tensor in held:
+        tensor.data.zero_()
+    dist.barrier()
+    assert not any(e["momentum_buffer"].any() for e in job.opt.state_dict()["state"].values())
+
+
+@ranks(1, 2)
+def test_a_whole_state_is_saved_with_its_parameters_strides():
+    conv = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last).bfloat16()
+    options = {"master_dtype": torch.float32, "shard_size": 1}
+    optimizer = ShardedOptimizer(torch.optim.AdamW, conv.parameters(), **options)
+    conv.weight.sum().backward()
+    optimizer.step()
+    assert optimizer.state_dict()["state"][0]["exp_avg"].stride() == conv.weight.stride()

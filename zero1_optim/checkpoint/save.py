@@ -13,6 +13,7 @@ from .. import _torch
 from ..comm.gate import Point
 from ..engine.background_save import BackgroundSave
 from ..engine.engine import Engine
+from ..engine.interruptions import check_planned
 from ..optimizer import ShardedOptimizer
 from . import folder, state
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters
@@ -66,6 +67,8 @@ def save_checkpoint(
             future. The next save or load, ``close()`` and exit wait for it, and raise its failure
             unless ``result()`` has.
     """
+    if isinstance(model, nn.Module) and any(map(_torch.is_dtensor, model.parameters())):
+        check_planned()
     ranks = Ranks(Point.SAVE_CHECKPOINT, model, optimizer)
     ranks.engine.has_peers()  # processes that are strangers would sweep each other's data
     if not ranks.same(bool(background)):

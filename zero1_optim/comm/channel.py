@@ -35,7 +35,7 @@ class Channel:
         self.gate, self.monitor = team.gate, team.monitor
         self.rank, self.size = team.link.rank, team.link.size
         self.topology = Topology.flat(self.rank, self.size)
-        self._copier, self._services = team.rpc.copier, team.rpc.services
+        self.copier, self._services = team.rpc.copier, team.rpc.services
         self._worker, self._timeout = Worker("buckets"), timeout
         self._tag = FIRST_MEMBER_TAG + 4 * number
         self._pairwise: Pairwise | None = None
@@ -68,7 +68,7 @@ class Channel:
             )
         waiter, hybrid = self._worker if name == "gloo" else None, len(topology.groups) > 1
         backend = functools.partial(self._backend, group, device, name)
-        self._copier.connect(device)
+        self.copier.connect(device)
         if kind == "cpu":
             retain_freed_buckets()
             self._mesh = team.mesh(self._timeout)
@@ -136,7 +136,7 @@ class Channel:
 
     def mark(self, devices: Iterable[torch.device]) -> None:
         """Answers may read what this thread has queued on the devices so far."""
-        self._copier.mark(devices)
+        self.copier.mark(devices)
 
     def idle(self) -> "Future[None]":
         if self._pairwise is not None:

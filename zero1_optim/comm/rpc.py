@@ -53,6 +53,7 @@ class HostCopier:
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
+        self._queued: dict[torch.device, Any] = {}
         self._staging: Tensor | None = None
 
     def connect(self, device: torch.device) -> None:
@@ -66,6 +67,16 @@ class HostCopier:
         for device in self._streams.keys() & devices:
             current = torch.get_device_module(device).current_stream(device)
             self._streams[device].wait_stream(current)
+
+    def note_queued(self) -> None:
+        """A `mark` that takes effect only at `catch_up`, as it may lie behind such a collective."""
+        for device in self._streams:
+            stream = torch.get_device_module(device).current_stream(device)
+            self._queued[device] = stream.record_event()
+
+    def catch_up(self) -> None:
+        for device, event in self._queued.copy().items():
+            self._streams[device].wait_event(event)
 
     def chunks(self, tensor: Tensor) -> Iterator[Tensor]:
         """A tensor's bytes on the host. Each chunk is overwritten by the next."""

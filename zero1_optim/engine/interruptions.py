@@ -66,8 +66,7 @@ def saving(engine: "Engine") -> Iterator[None]:
             f"call it between the same two steps, and outside Join. {_REMEDY}"
         )
     if channel is not None:
-        unplanned = isinstance(interrupt, KeyboardInterrupt) or _in_signal_handler()
-        if any(channel.gate.union(bytes([unplanned]), _SAVE)):
+        if any(channel.gate.union(bytes([_unplanned()]), _SAVE)):
             if not channel.gate.same(show_hyperparameters(engine.groups), _SAVE):
                 raise RuntimeError(
                     f"the ranks were stopped with different hyperparameters, as when only some "
@@ -75,7 +74,18 @@ def saving(engine: "Engine") -> Iterator[None]:
                 )
 
 
-def _in_signal_handler() -> bool:
+def check_planned() -> None:
+    """Tensor-parallel ranks share only the user's collectives, which cannot be left or probed."""
+    if _unplanned():
+        raise RuntimeError(
+            f"{_SAVE} was called from a signal handler or after Ctrl-C, when the tensor-parallel "
+            f"ranks may be at different steps. {_REMEDY}"
+        )
+
+
+def _unplanned() -> bool:
+    if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+        return True
     handlers = [getattr(h, "func", h) for h in map(signal.getsignal, signal.valid_signals())]
     codes = {getattr(handler, "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -123,7 +123,10 @@ class Stepper:
         if difference is not None:
             if self.steps == 0 and topic != "gradients":
                 raise ValueError(difference)
-            self._warn(topic, f"{difference}. Each piece now follows the rank that owns it")
+            outcome = "Each piece now follows the rank that owns it"
+            if len(self._channel.topology.groups) > 1:
+                outcome += ", and the groups of shard_size drift apart, as DDP's replicas would"
+            self._warn(topic, f"{difference}. {outcome}")
 
     def _check_assigned(self) -> None:
         """Before the step averages gradients that no synchronized backward pass has."""

@@ -6,7 +6,7 @@ from .._registry import registry
 from ..gradients import ddp
 from ..layout.plan import part_numel
 from ..update.offload import is_offloaded
-from ..update.partial import Partial
+from ..update.partial import Partial, Watched
 from .engine import Engine
 
 _ROWS = 16
@@ -62,7 +62,7 @@ def state_bytes(engine: Engine) -> int:
         v.nbytes
         for s in states
         for v in s.values()
-        if type(v) in (Tensor, Partial) and not v.is_sparse
+        if type(v) in (Tensor, Watched, Partial) and not v.is_sparse
     )
 
 

@@ -30,12 +30,15 @@ class Intent(enum.Enum):
     TAKEN = enum.auto()  # it would have, but we do
 
 
+class _Off(int):
+    """Our value of ``require_backward_grad_sync``, which can be told from the user's False."""
+
+
 class Wrapper:
     def __init__(self, ddp: nn.Module) -> None:
         self.ddp: Callable[[], Any] = weakref.ref(ddp)
         self.intent = Intent.UNKNOWN
         self.in_forward = False
-        self.suppressed = False
         self.warned = False
         self._found_customised = False
         self.idle = False  # in a forward pass for which DDP needs no reducer
@@ -79,6 +82,13 @@ class Wrapper:
         if self._customised:
             return "it has a communication hook, a static graph or a delayed reduction"
         return "it is under Join" if self.joining else None
+
+    def leave_forward(self) -> None:
+        ddp = self.ddp()
+        self.in_forward = self.idle = False
+        if ddp is not None and isinstance(ddp.require_backward_grad_sync, _Off):
+            ddp.require_backward_grad_sync = True
+            ddp.require_forward_param_sync = True  # it goes on sharing its buffers
 
     def backward_ended(self) -> None:
         self.own_passes += self.intent is Intent.DDP
@@ -177,6 +187,7 @@ def watch() -> None:
 
 def unwatch() -> None:
     for wrapper in list(registry.wrappers.values()):
+        wrapper.leave_forward()
         for handle in wrapper.handles:
             handle.remove()
     registry.wrappers.clear()
@@ -203,7 +214,12 @@ def _notice(module: nn.Module) -> None:
 def _before_forward(ddp: Any, args: Any) -> None:
     collect_garbage_optimizers()
     wrapper = registry.wrappers.get(ddp)
-    if wrapper is None or wrapper.in_forward or not torch.is_grad_enabled():
+    if wrapper is None:
+        return
+    if wrapper.in_forward:  # Ctrl-C skips the hook after forward, and a copy has our hooks twice
+        wrapper.intent = Intent.UNKNOWN if wrapper.intent is Intent.TAKEN else wrapper.intent
+    wrapper.leave_forward()
+    if not torch.is_grad_enabled():
         return
     wrapper.in_forward = True
     taking = taken_over()
@@ -225,18 +241,13 @@ def _before_forward(ddp: Any, args: Any) -> None:
             stacklevel=2,
         )
     if wrapper.idle:
-        wrapper.intent, wrapper.suppressed = Intent.TAKEN, True
-        ddp.require_backward_grad_sync = False  # as under no_sync: its reducer stays idle
+        wrapper.intent = Intent.TAKEN
+        ddp.require_backward_grad_sync = _Off()  # as under no_sync: its reducer stays idle
     else:
         wrapper.intent = Intent.DDP
 
 
 @_torch.never_compile
 def _after_forward(ddp: Any, args: Any, output: Any) -> None:
-    wrapper = registry.wrappers.get(ddp)
-    if wrapper is not None:
-        wrapper.in_forward = wrapper.idle = False
-        if wrapper.suppressed:
-            wrapper.suppressed = False
-            ddp.require_backward_grad_sync = True
-            ddp.require_forward_param_sync = True  # it goes on sharing its buffers
+    if (wrapper := registry.wrappers.get(ddp)) is not None:
+        wrapper.leave_forward()

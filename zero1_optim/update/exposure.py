@@ -1,7 +1,7 @@
 """What changes once the user has reached into ``optimizer.state``.
 
 Until then nobody can hold or edit a state tensor, and a step pays nothing for the possibility.
-From then on partial tensors are marked between steps, and edits are counted, so that one rank's
+From then on its tensors are marked between steps, and edits are counted, so that one rank's
 ``state_dict()`` can tell whether its peers have made the same edits as it has.
 """
 
@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _torch
+from .._registry import registry
 from ..comm.channel import Channel
 from ..layout.parameters import Layout
-from .partial import Partial
+from .partial import Partial, Watched
 from .runs import State
 
 _SETTLE_SECONDS = 2.0  # for a peer to get past its own edits
@@ -28,7 +29,7 @@ class _Edits(NamedTuple):
     changes: int  # joint ones that it has finished
     most: int  # of any one value
     total: int
-    collectives: int  # of the user's that it had started when it last asked for the state
+    collectives: int  # of the user's that it had started when it last used the state
     reading: bool  # whether it is in state_dict() too
     blocked: bool = False  # whether it has gone on and waits for the rank that asks
 
@@ -42,33 +43,40 @@ class Exposure:
         self._before: dict[tuple[int, Any], tuple[int, int]] | None = None  # until it is marked
         self._collectives = -1  # negative if nobody has asked since the last joint change
 
-    def note_access(self) -> None:
-        self._collectives = self.channel.monitor.collectives() if self.channel else 0
+    def note_use(self) -> None:
+        """No edit comes after the latest call of this."""
+        if self.channel is not None:
+            self._collectives = self.channel.monitor.collectives()
+            self.channel.copier.note_queued()
 
     def unmark(self) -> None:
         """Before the optimizer itself works on the state."""
         self._changes_begun += 1
         for entry in self._entries().values() if self.begun else ():
             for value in entry.values():
-                if type(value) is Partial:
+                if isinstance(value, Watched):
                     value.__class__ = Tensor  # type: ignore[assignment]
 
     def mark(self, layout: Layout) -> None:
         """After a joint change of the state."""
         if self.begun and layout.plan.world_size > 1:
             self._before, self._collectives = self._snapshot(), -1
-            entries = self._entries()
-            for key, shape in layout.split_shapes.items():
-                for value in entries.get(key, {}).values():
-                    if type(value) is Tensor and value.shape == shape:
-                        value.__class__ = Partial
+            registry.exposures.add(self)
+            for key, entry in self._entries().items():
+                part = layout.split_shapes.get(key)
+                for value in entry.values():
+                    if type(value) is Tensor and value.dim():
+                        value.__class__ = Partial if value.shape == part else Watched
         self._changes = self._changes_begun
 
     @contextlib.contextmanager
     def serve(self, sender: int) -> Iterator[list[Any]]:
         assert self.channel is not None
         status = self.channel.monitor.status(sender)  # first: edits come before what it waits in
-        yield [status, *self._edits()[:-1]]
+        edits = self._edits()
+        if edits.total:  # whose kernels may still be queued
+            self.channel.copier.catch_up()
+        yield [status, *edits[:-1]]
 
     @contextlib.contextmanager
     def same_edits(self) -> Iterator[None]:

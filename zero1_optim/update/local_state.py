@@ -56,7 +56,7 @@ class LocalState:
             self._exposure.begun = True
             self.updater.separate_state()
             self._exposure.mark(self.layout)
-        self._exposure.note_access()
+        self._exposure.note_use()
         return self.state
 
     @contextlib.contextmanager
@@ -102,7 +102,11 @@ class LocalState:
         """Undoes `open`. In between, the user may have resized or replaced parameters too."""
         known, opened, self.opened = self.layout.params.numbers, self.opened or {}, None
         keys = [k for k in self.state if isinstance(k, Tensor)]
-        whole = {id(k): self.state.pop(k) for k in keys if id(k) in opened or id(k) not in known}
+        whole = {
+            id(k): unmarked(self.state.pop(k))
+            for k in keys
+            if id(k) in opened or id(k) not in known
+        }
         lay_out()
         params, own = self.layout.params, self.layout.parts
         entries = {
@@ -184,10 +188,13 @@ class LocalState:
 
     def state_dict(self) -> dict[str, Any]:
         if self.layout.plan.world_size == 1:
-            return self.format().pack({k: distributed(k, v) for k, v in self.expose().items()})
+            held = self.expose()
+            if isinstance(self.updater, Updater):
+                held = {k: _as_plain(k, v) if isinstance(k, Tensor) else v for k, v in held.items()}
+            return self.format().pack(held)
         keys, opened = self._keys(), self.opened or {}
         state = {
-            param: dict(self.state[param]) for param in opened.values() if self.state.get(param)
+            param: unmarked(self.state[param]) for param in opened.values() if self.state.get(param)
         }
         with self._exposure.same_edits() if not opened else contextlib.nullcontext():
             for n, part in self._whole(n for n, key in enumerate(keys) if id(key) not in opened):
@@ -203,7 +210,7 @@ class LocalState:
         keys = form.match(state_dict, params)
 
         def read(rank: int, numbers: list[int]) -> dict[int, State]:
-            return {number: state_dict["state"].get(keys[number], {}) for number in numbers}
+            return {n: unmarked(state_dict["state"].get(keys[n], {})) for n in numbers}
 
         parts = reshard(whole_plan(self.layout.plan.numels), read, self.layout.parts, params.shapes)
         return form.unpack(state_dict, params, keys, parts)

@@ -1,8 +1,8 @@
-"""A state tensor that holds only this rank's part of a parameter, and warns where that matters.
+"""The classes of state tensors between steps, once the user has asked for ``optimizer.state``.
 
-Elementwise work and moves between devices are right as they are. An index or a reduction means
-something else than it does for the plain optimizer. Between steps such a tensor has its class
-swapped for `Partial`, but only once the user has asked for ``optimizer.state``.
+A `Watched` tensor reports each use, which tells when the last edit can have been made. A `Partial`
+one holds only this rank's part of a parameter. Elementwise work and moves between devices are right
+as they are. An index or a reduction means something else than for the plain optimizer, and warns.
 """
 
 import warnings
@@ -20,7 +20,7 @@ _BY_POSITION = {  # without leading and trailing underscores
 }
 
 
-class Partial(Tensor):
+class Watched(Tensor):
     @classmethod
     @_torch.never_compile
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -30,16 +30,23 @@ class Partial(Tensor):
                 return func(args[0].as_subclass(Tensor), *args[1:], **(kwargs or {}))
             # Unlike .data, this shares the version counter, so that a write is seen.
             result = args[0].detach() if func == _DATA else func(*args, **(kwargs or {}))
-            part = next((arg for arg in args if type(arg) is Partial), None)
+            for exposure in list(registry.exposures):
+                exposure.note_use()
+            held = next((arg for arg in args if type(arg) is cls), None)
             first = result[0] if isinstance(result, tuple) and result else result
-            made = part is not None and type(first) is Tensor and not name.startswith("new")
-            shrunk = made and part is not None and first.numel() < part.numel()
-            everything = name in ("getitem", "setitem") and _is_everything(args[1], part)
+            made = held is not None and type(first) is Tensor and not name.startswith("new")
+            shrunk = made and held is not None and first.numel() < held.numel()
+            everything = name in ("getitem", "setitem") and _is_everything(args[1], held)
             if (shrunk or name in _BY_POSITION) and not everything:
-                _warn(name)
+                if cls is Partial:
+                    _warn(name)
             elif made and first is result and not any(result is arg for arg in args):
-                result.__class__ = Partial
+                result.__class__ = cls
         return result
+
+
+class Partial(Watched):
+    pass
 
 
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
@@ -65,4 +72,4 @@ def _warn(name: str) -> None:
 def unmarked(entry: Any) -> Any:
     """A copy of an entry, over the same memory, with plain tensors."""
     with _torch.without_torch_function():
-        return {k: v.as_subclass(Tensor) if type(v) is Partial else v for k, v in entry.items()}
+        return {k: v.as_subclass(Tensor) if isinstance(v, Watched) else v for k, v in entry.items()}

@@ -7,6 +7,7 @@ the garbage collector picks. It is parked instead, for the next team on the same
 """
 
 import multiprocessing.util
+import time
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
@@ -20,6 +21,7 @@ from ..._registry import registry
 from ..gate import Gate, digest
 
 _MARGIN = timedelta(seconds=30)  # our own time-out, which says more, should come first
+_DRAIN_SECONDS = 30.0
 _AWAITED = "the creation of a communicator"
 
 
@@ -95,11 +97,23 @@ class Communicators:
             dist.PrefixStore(f"{name}/{members[0]}", self._store), members, timeout, name
         )
         _warm_up(backend, device)
-        # At exit the peers may be anywhere, so nothing may wait for them. This follows the team's.
-        abort = getattr(backend, "abort", lambda: None)
-        return _Communicator(
-            kind + name, backend, multiprocessing.util.Finalize(None, abort, exitpriority=5)
+        at_exit = multiprocessing.util.Finalize(  # after the team's
+            None, _abort, (kind + name, backend, device), exitpriority=5
         )
+        return _Communicator(kind + name, backend, at_exit)
+
+
+def _abort(name: str, backend: Any, device: torch.device) -> None:
+    """At exit the peers may be anywhere, so nothing may wait for them without a limit.
+
+    The device may lag behind the host, and a peer that goes on needs the last all-gather.
+    """
+    if name in registry.parked_communicators:  # so its team has ended without a failure
+        stream = torch.get_device_module(device).current_stream(device)
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while not stream.query() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    getattr(backend, "abort", lambda: None)()
 
 
 def _fall_back(group: dist.ProcessGroup, device: torch.device, whole: bool) -> Any:
