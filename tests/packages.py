@@ -126,7 +126,7 @@ class Trial:
         for step in range(start, start + STEPS):
             optimizer.zero_grad()
             net(batch(step)).square().mean().backward()
-            weights = list(net.parameters())
+            weights = [param for group in optimizer.param_groups for param in group["params"]]
             given = "hessian" in inspect.signature(self.cls.step).parameters
             optimizer.step(
                 **{"hessian": [w.detach().square() + 1 for w in weights]} if given else {}

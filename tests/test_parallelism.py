@@ -345,7 +345,9 @@ def test_hybrid_and_tensor_parallelism(tmp_path):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
     def build():
-        return nn.Sequential(layer(0), layer(1), layer(2))
+        model = nn.Sequential(layer(0), layer(1), layer(2))
+        model[2].weight.data *= 5  # so that the clipping bites
+        return model
 
     os.chdir(tmp_path)
     os.environ["GROUP_RANK"] = str(rank() // 2)

@@ -116,6 +116,10 @@ stream_of = torch._C._accelerator_getStream  # the current one, by the device's 
 will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 
 
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
 def has_memory_alone(tensor: Tensor) -> bool:
     """Whether a write to one element can be seen through this element of this tensor only."""
 

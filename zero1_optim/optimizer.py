@@ -129,6 +129,7 @@ class ShardedOptimizer(Optimizer, Joinable):
 
     if not TYPE_CHECKING:  # which would else accept any name
 
+        @_torch.only_inline
         def __getattr__(self, name: str) -> Any:
             """A public method of ``base_cls``, such as ``eval``. All ranks call it."""
             known = not name.startswith("_") and hasattr(self, "_engine")

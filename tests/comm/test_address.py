@@ -60,6 +60,10 @@ def choose(timeout=TIMEOUT):
     return address.choose_address(dist.group.WORLD, team._store(dist.group.WORLD), timeout)
 
 
+def link_address():
+    return registry.teams[dist.group.WORLD].link.address
+
+
 def bound():
     """Trains a step, adds a second private group, and says where the two listen."""
     before = sockets("LISTEN")
@@ -145,7 +149,7 @@ def test_a_gloo_group_of_the_user_proves_the_default():
 def test_ranks_on_one_host_take_the_route_to_the_store():
     join(tcp=True)
     os.environ["NCCL_SOCKET_IFNAME"] = "=absent"
-    assert bound() == LO == registry.teams[dist.group.WORLD].link.address
+    assert bound() == LO == link_address()
 
 
 @pytest.mark.parametrize("named", [False, True])

@@ -27,13 +27,18 @@ def resting_bytes(estimate):
     "world_size, gigabytes", [(1, 120), (4, 41.3), (16, 21.6), (64, 16.6), (1024, 15.1)]
 )
 def test_the_table_of_the_zero_paper(world_size, gigabytes):
-    estimate = estimate_memory("7.5B", world_size=world_size, **MIXED)
+    estimate = estimate_memory("7.5B", world_size=world_size, bucket_cap_mb=25, **MIXED)
     assert resting_bytes(estimate) / 1e9 == pytest.approx(gigabytes, abs=0.0501)
     # On 4 ranks, a wave's gradients in fp32 outweigh the buckets in flight.
     assert estimate.staging_bytes < (0.19e9 if world_size == 4 else 0.15e9)
-    larger = estimate_memory("75B", world_size=world_size, **MIXED)
+    larger = estimate_memory("75B", world_size=world_size, bucket_cap_mb=25, **MIXED)
     assert estimate.staging_bytes == larger.staging_bytes < 0.01 * estimate.total_bytes
     assert estimate.unsharded.total_bytes / 1e9 == pytest.approx(120)
+
+
+@pytest.mark.parametrize("world_size, mib", [(16, 25), (64, 64), (1024, 256)])
+def test_the_default_bucket_grows_with_the_ranks(world_size, mib):
+    assert estimate_memory("7.5B", world_size=world_size, **MIXED).staging_bytes == 5 * mib << 20
 
 
 def storage_bytes():
@@ -272,7 +277,7 @@ def test_command_line(capsys):
     output = " ".join(capsys.readouterr().out.split())
     assert "7,500,000,000 bf16 parameters" in output and "Activations are not included" in output
     assert "gradients 234.38 MB 15.00 GB optimizer state 1.41 GB 90.00 GB" in output
-    assert re.search(r"communicator 1\.00 GB 0 B total 17\.77 GB 120\.00 GB", output)
+    assert re.search(r"communicator 1\.00 GB 0 B total 17\.98 GB 120\.00 GB", output)
     assert "communicator is an allowance" in output
 
     with pytest.raises(SystemExit, match="2"):

@@ -1,5 +1,6 @@
 """Loops that know nothing of us, run before and after the watcher starts."""
 
+import abc
 import contextlib
 import copy
 import functools
@@ -163,14 +164,14 @@ def inside_a_wrapper():
     return outcome(model, optimizer.inner)
 
 
-class Averaging(torch.optim.Optimizer):
+class Averaging(abc.ABC, torch.optim.Optimizer):
     """Has a method that needs the state, attributes, and a ``zero_grad`` of its own."""
 
     KIND = "averaging"
 
     def __init__(self, params):
         super().__init__(params, {})
-        self.steps, self.rate, self.cleared = 0, 0.5, []
+        self.steps, self.rate, self.cleared = 0, None, []
 
     @property
     def twice(self):
@@ -180,7 +181,7 @@ class Averaging(torch.optim.Optimizer):
     def step(self):
         self.steps += 1
         for param in self.param_groups[0]["params"]:
-            param.sub_(param.grad, alpha=self.rate)
+            param.sub_(param.grad, alpha=self.rate or 0.5)
             self.state[param].setdefault("sum", torch.zeros_like(param)).add_(param)
 
     @torch.no_grad()
@@ -478,6 +479,32 @@ def test_flags_reach_the_optimizer():
 
     flags = {"master_dtype": "fp32", "partition": "tensors", "grad_sync": "external"}
     assert all("grad_sync: external" in line for line in lines_of(loop, flags))
+
+
+@ranks(2)
+def test_a_resume_keeps_master_weights():
+    def build(wrap=DDP):
+        torch.manual_seed(0)
+        return (model := wrap(mlp().bfloat16())), adamw(model.parameters())
+
+    def steps(model, optimizer):
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch(step).bfloat16()).square().mean().backward()
+            optimizer.step()
+        return outcome(model, optimizer)[0]
+
+    watcher.start({"master_dtype": "fp32"}, None)
+    weights, state = steps(*(unbroken := build()))
+    model, optimizer = build()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    optimizer.load_state_dict(optimizer.state_dict())  # as Accelerate does
+    assert_same(steps(model, optimizer), steps(*unbroken), 0)
+
+    model, plain = build(wrap=lambda model: model)
+    plain.load_state_dict(state)
+    assert steps(model, plain)[1]["state"][0]["exp_avg"].dtype == torch.bfloat16
 
 
 def compiled():

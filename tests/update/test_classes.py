@@ -184,7 +184,7 @@ def test_summary_adds_up():
         rows = [line.split() for line in job.opt.summary().splitlines()]
         owned = [int(row[2].replace(",", "")) for row in rows if row[0] in ("0", "1")]
         assert sum(owned) == sum(p.numel() for p in job.module.parameters())
-        assert ["grad_sync:", "reduce_scatter"] in rows and f"{4 * owned[1]:,}" in rows[-1]
+        assert ["grad_sync:", "reduce_scatter"] in rows and f"{4 * owned[1]:,}" in rows[-2]
     dist.barrier()
 
 

@@ -255,10 +255,11 @@ class Keeping(torch.optim.Optimizer):
             recent.append(param.clone())
 
 
-@ranks(2)
-def test_objects_in_the_state(tmp_path):
+@pytest.mark.parametrize("offload_state", [False, True])
+@ranks(2, simulated=True)
+def test_objects_in_the_state(tmp_path, offload_state):
     def build():
-        job = Job(True, mlp, False, {})
+        job = Job(True, mlp, False, {"offload_state": offload_state})
         job.opt = job.optimizer(job.module.parameters(), Keeping, schedule=lambda rate: rate / 2)
         return job
 
@@ -351,11 +352,74 @@ class Decaying(torch.optim.SGD):
             param *= 0.9
 
 
+class WeaklyCoupled(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        total = sum(param.grad.norm() for param in group["params"])
+        for param in group["params"]:
+            param -= group["lr"] * (param.grad + 1e-6 * param / total)
+
+
+class ByDepth(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure=None):
+        for depth, param in enumerate(self.param_groups[0]["params"]):
+            if param.grad is not None:
+                param -= 0.7**depth * param.grad
+
+
+class ByWidth(torch.optim.Adam):
+    """Its constructor derives each group's rate from shapes, and gives each two ``betas``."""
+
+    def __init__(self, params):
+        super().__init__(params, eps=0.1)
+        del self.defaults["betas"]
+        for group in self.param_groups:
+            group["lr"] = 1 / max((len(param) for param in group["params"]), default=1)
+
+
+class Swapping(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step()
+        for param in self.param_groups[0]["params"]:
+            self.state[param].setdefault("average", param.clone()).lerp_(param, 0.1)
+
+    def swap(self):
+        for param in self.param_groups[0]["params"]:
+            param.data, self.state[param]["average"] = self.state[param]["average"], param.data
+
+
+@ranks(2)
+def test_options_that_a_constructor_derives():
+    def groups(model):
+        return [{"params": list(layer.parameters())} for layer in model[::2]]
+
+    compare(optimizer={"cls": ByWidth}, groups=groups)
+
+
+@ranks(2, simulated=True)
+def test_weights_that_are_swapped_with_state():
+    def loop(job):
+        train(job)
+        job.opt.swap()
+        averaged = copy.deepcopy(job.module.state_dict())
+        job.opt.swap()
+        train(job)
+        return averaged
+
+    for offload_state in (False, True):
+        compare(loop, optimizer={"cls": Swapping, "lr": 0.05}, offload_state=offload_state)
+
+
 @ranks(2)
 def test_what_the_probe_finds():
     for cls, reason in (
         (Clipping, "whole model.*Pass max_norm=None"),
         (ClippingInOneMode, "whole model"),
+        (WeaklyCoupled, "whole model"),
+        (ByDepth, "position in the list"),
         (Communicating, "collectives of its own"),
         (Delegating, "state outside optimizer.state"),
         (SecondOrder, "differentiates the gradients"),

@@ -49,7 +49,7 @@ def steps(job, wrapper, count=3):
         wrapper.step()
 
 
-@ranks(3)
+@ranks(1, 3, simulated=True)
 def test_wrappers_that_reach_into_the_state(tmp_path):
     def loop(job, cls):
         wrapper = cls(job.opt)
@@ -69,7 +69,7 @@ def test_wrappers_that_reach_into_the_state(tmp_path):
 
     for cls in (Lookahead, Sharing):
         compare(partial(loop, cls=cls), optimizer=ADAMW(), wrap=True)
-        compare(partial(loop, cls=cls), optimizer=SGD(), partition="tensors")
+        compare(partial(loop, cls=cls), optimizer=SGD(), partition="tensors", offload_state=True)
 
 
 def test_from_optimizer_says_which_way_round():

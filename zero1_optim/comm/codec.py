@@ -49,7 +49,7 @@ def encode(value: Any, tensors: list[Tensor], where: str = "the value", depth: i
     if isinstance(value, dict):
         return ["dict", [[inner(k), inner(v, f"[{k!r}]")] for k, v in value.items()]]
     if cls in _SEQUENCES.values():
-        return [cls.__name__, list(map(inner, value))]
+        return [cls.__name__, [inner(item, f"[{at}]") for at, item in enumerate(value)]]
     if cls is deque:
         return ["deque", list(map(inner, value)), value.maxlen]
     if isinstance(value, np.bool_ | np.integer | np.floating):

@@ -31,7 +31,7 @@ def summarise(engine: Engine) -> str:
             f"partition: {engine.partition}, over {plan.world_size} ranks"
             + copies * (len(groups) > 1),
             f"transport: {', '.join(reducer.channel.on(device).name for device in devices)}",
-            f"buckets:   {len(plan.buckets)}, of up to {cap / 2**20:g} MiB",
+            f"buckets:   {len(plan.buckets)}, of up to {round(cap / 2**20, 4):g} MiB",
             f"{'rank':>6} {'tensors':>8} {'elements':>14} {'weight bytes':>14}",
         ]
         for rank in sorted({*range(min(plan.world_size, _ROWS)), engine.layout.rank}):

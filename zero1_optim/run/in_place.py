@@ -16,6 +16,7 @@ from .. import _torch
 from ..optimizer import ShardedOptimizer
 
 _WHOLE_STATE = ("state_dict", "load_state_dict", "add_param_group")
+_STANDARD = vars(Optimizer([{"params": []}], {})).keys()
 
 
 class InPlace(ShardedOptimizer):
@@ -70,13 +71,20 @@ def shard_in_place(
     names["zero_grad"] = plain_cls.zero_grad  # which needs no state
     if not built._engine.inner_class.elementwise:
         own = built._engine.inner_class.attributes or {}
-        scalars = [key for key in own if key in kept and isinstance(own[key], int | float | str)]
-        names.update({key: _of_the_inner_optimizer(key) for key in scalars})
+        names.update({key: _of_the_inner_optimizer(key) for key in own.keys() & kept - _STANDARD})
     divert_methods(plain_cls)
-    optimizer.__class__ = type(plain_cls.__name__, (InPlace,), names)
+    optimizer.__class__ = type(plain_cls.__name__, (*_laid_out_like(plain_cls), InPlace), names)
     # The engine stops when `built` is collected.
     ours = {"defaults": kept["defaults"], "_built": built, "_after_step": after_step}
     optimizer.__dict__ = kept | vars(built) | ours
+
+
+def _laid_out_like(cls: type) -> tuple[type, ...]:
+    """Python lets ``__class__`` change only if both got their ``__dict__`` on top of one base."""
+    base: Any = cls
+    while base.__dictoffset__:
+        base = base.__base__
+    return () if base is object else (type("Layout", (base,), {}),)
 
 
 def _of_the_inner_optimizer(name: str) -> property:

@@ -26,6 +26,7 @@ from . import vote
 from .in_place import InPlace, shard_in_place
 from .obstacles import obstacle, parameters, sharded_already, wrapped_by
 from .report import Report
+from .wide_state import WideState
 
 _ATTEMPTS = 3
 _OUR_BUILDERS = ("zero1_optim.update.", "zero1_optim.memory.", InPlace.__module__)
@@ -58,6 +59,13 @@ class Watcher:
         self._wrappers = weakref.WeakKeyDictionary()
         self.sharded: weakref.WeakKeyDictionary[Optimizer, list[weakref.ref[nn.Module]]]
         self.sharded = weakref.WeakKeyDictionary()
+        self._wide_state = WideState()
+        if "master_dtype" in options:
+            self._wide_state.watch_loads(self._may_be_sharded)
+
+    def _may_be_sharded(self, optimizer: Optimizer) -> bool:
+        known = self._plain.get(optimizer) if type(optimizer).__hash__ is not None else None
+        return known is not None and not known.reason
 
     # Noticing.
 
@@ -122,6 +130,8 @@ class Watcher:
                 gc.collect()
                 self._attempt(optimizer)
         known.due = False
+        if optimizer in self._plain:
+            self._wide_state.narrow(optimizer)
         return known
 
     def _after_plain_step(self, optimizer: Optimizer, known: _Plain) -> None:

@@ -5,6 +5,8 @@ import functools
 import inspect
 import itertools
 import numbers
+import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -128,7 +130,9 @@ class InnerClass:
         if key in self._signature and isinstance(self._signature[key].default, list | tuple | str):
             return True
         short = len(items) <= 3 and all(isinstance(i, numbers.Real | Tensor | None) for i in items)
-        return short if key in self._signature else key in self.defaults or key in self.arguments
+        if key in self._signature or (short and re.search("beta|eps|coefficient", key)):
+            return short
+        return key in self.defaults or key in self.arguments
 
     def sums_over_ranks(self, groups: Groups) -> bool:
         return any(group.get(packages.OWN_SUMS) for group in groups)
@@ -144,7 +148,7 @@ class InnerClass:
             )
 
     def sketch(
-        self, groups: Groups, dtype_of: Callable[[torch.dtype], torch.dtype]
+        self, groups: Groups, dtype_of: Callable[[torch.dtype], torch.dtype], side: int = 2
     ) -> tuple[Optimizer, dict[Tensor, Tensor]]:
         """An optimizer over tiny stand-ins for the parameters, and each parameter's stand-in.
 
@@ -152,7 +156,7 @@ class InnerClass:
         """
         stand_ins = {
             p: torch.zeros(
-                [min(n, 2) for n in p.shape],
+                [min(n, side) for n in p.shape],
                 dtype=dtype_of(p.dtype),
                 device=self.device_of(p.device),
                 requires_grad=p.requires_grad,
@@ -309,6 +313,10 @@ def resolve_options(inner_class: InnerClass, groups: Groups, first: int) -> dict
     """Fills in the class's defaults in the groups from ``first`` on, and returns the defaults."""
     inner_class.given[first:] = map(hyperparameters, groups[first:])
     sketch, stand_ins = inner_class.sketch(groups, lambda dtype: dtype)
+    if not inner_class.elementwise:
+        larger, _ = inner_class.sketch(groups, lambda dtype: dtype, side=3)
+        if _numbers(larger) != _numbers(sketch):  # they follow from shapes, as muP's rates do
+            sketch, stand_ins = inner_class.sketch(groups, lambda dtype: dtype, side=sys.maxsize)
     if cast := {s.dtype for param, s in stand_ins.items() if s.dtype != param.dtype}:
         raise ValueError(
             f"{inner_class.name} casts its parameters to {cast.pop()}, which on a shard would "
@@ -323,3 +331,8 @@ def resolve_options(inner_class: InnerClass, groups: Groups, first: int) -> dict
         group.update(hyperparameters(resolved))
     inner_class.defaults = dict(sketch.defaults)
     return sketch.defaults
+
+
+def _numbers(optimizer: Optimizer) -> list[Any]:
+    values = (value for group in optimizer.param_groups for value in group.values())
+    return [repr(value) for value in values if isinstance(value, numbers.Real)]

@@ -257,8 +257,11 @@ class LocalState:
             self.state[key] = with_strides_of(key, value) if strided else value
 
     def _state_changed(self) -> None:
-        if self._channel is not None:
-            params = self.layout.params
+        params = self.layout.params
+        if self._channel is None:
+            for param in (p for p in params.tensors if SLOW_WEIGHTS in self.state.get(p, ())):
+                self.state[param][SLOW_WEIGHTS] = self.state[param][SLOW_WEIGHTS].to(param)
+        else:
             self._channel.mark(set(params.devices))
             slow = any(SLOW_WEIGHTS in self.state.get(param, ()) for param in params.tensors)
             union = self._channel.gate.union(bytes([bool(self.state), slow]), _AWAITED)

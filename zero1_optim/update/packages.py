@@ -22,6 +22,7 @@ _CLIP = "_get_clip_grad_norm"  # of timm's Lamb, which clips by the norm of all 
 Positions = list[list[int]]  # for each group, where the shard's tensors stand in the user's list
 
 
+@_torch.only_inline
 def packages_of(cls: type) -> set[str]:
     return {base.__module__.partition(".")[0] for base in cls.__mro__} - {"torch", "builtins"}
 

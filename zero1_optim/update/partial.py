@@ -5,6 +5,7 @@ one holds only this rank's part of a parameter. Elementwise work and moves betwe
 as they are. An index or a reduction means something else than for the plain optimizer, and warns.
 """
 
+import copy
 import warnings
 from typing import Any
 
@@ -26,7 +27,9 @@ class Watched(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").strip("_")
         with _torch.without_torch_function():
-            if name in ("reduce_ex", "deepcopy", "repr"):  # what is saved is a plain tensor
+            if name == "deepcopy":  # the memo goes by id(), and `copy` keeps the alias alive
+                return copy.deepcopy(args[0].as_subclass(Tensor), args[1])
+            if name in ("reduce_ex", "repr"):  # what is saved is a plain tensor
                 return func(args[0].as_subclass(Tensor), *args[1:], **(kwargs or {}))
             # Unlike .data, this shares the version counter, so that a write is seen.
             result = args[0].detach() if func == _DATA else func(*args, **(kwargs or {}))

@@ -105,7 +105,8 @@ class PlainFormat:
             cast = self._sketch.state.get(self._stand_ins[param])
             if cast and keys[number] in state:
                 saved = state[keys[number]]
-                loaded[param] = _mended(cast, saved, param.device, number in keep_dtypes)
+                device = self._options.update_device(param.device)
+                loaded[param] = _mended(cast, saved, device, number in keep_dtypes)
         for group, sketched in zip(groups, self._sketch.param_groups):
             group.update({k: sketched[k] for k in ("param_names",) if k in sketched})
         return Loaded(loaded, groups, self._sketch)

@@ -1,7 +1,8 @@
 """Finds out by experiment what an unknown optimizer's update of one element depends on.
 
 It repeats a few steps on three small tensors with one thing changed, and sees what else moves. A
-class that fails on those tensors proves nothing, and is taken to need whole ones.
+class that fails on those tensors proves nothing, and is taken to need whole ones. The tensors are
+fp64 if the class takes that, since fp32 would round a weak coupling away.
 """
 
 import contextlib
@@ -25,12 +26,14 @@ from ..layout.parameters import Groups, hyperparameters
 
 _STEPS = 12  # rules that estimate their own rate hold it still for the first few
 _IDLE_FROM = 3
+_LEAST_RATE = 1e-3  # a tiny one, as in a warm-up, would hide everything
 
 
 class Needs(enum.Enum):
     """What a class needs that a shard does not have."""
 
     MODEL = "its step depends on the whole model, through sums or pairs of parameters"
+    POSITION = "its step depends on a parameter's position in the list, which differs on a shard"
     CLOSURE = "its step evaluates the closure itself, and so depends on the whole model"
     GRAPH = "its step differentiates the gradients, and averaged gradients have no graph"
     COLLECTIVES = "its step runs collectives of its own, which assume every rank has every tensor"
@@ -63,7 +66,10 @@ class Probe:
         self._growth = torch.linspace(2, 40, 1 + _STEPS, device=device).view(-1, 1, 1)
         self._error = ""
         before = _collectives()
-        self._plain = self._try(self._data)
+        for self._dtype in (torch.float64, torch.float32):
+            if plain := self._try(self._data):
+                break
+        self._plain = plain
         self._communicates = _collectives() != before
 
     def trains(self) -> bool:
@@ -85,6 +91,10 @@ class Probe:
             plain.numbers == beside.numbers and _same(plain.weights, beside.weights)
         ):
             return Needs.MODEL
+        # Neighbours without a gradient take none of the random numbers.
+        among, alone = self._try(self._data, only=True) or plain, self._try(self._data[1:2])
+        if alone and not _same(among.weights, alone.weights):
+            return Needs.POSITION
         return Needs.OTHER_STATE if _has_other_state(plain.optimizer) else None
 
     def habits(self) -> tuple[bool, bool]:
@@ -103,22 +113,26 @@ class Probe:
             plain.weights.view(-1), flat.weights
         )
 
-    def _try(self, data: Tensor, closure: bool = False, idle: bool = False) -> _Run | None:
+    def _try(
+        self, data: Tensor, closure: bool = False, idle: bool = False, only: bool = False
+    ) -> _Run | None:
+        """The middle tensor loses its gradient if ``idle``, and is the ``only`` one to have any."""
         try:
             with _same_draws(data.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return self._train(data, closure, idle)
+                return self._train(data.to(self._dtype), closure, idle, only)
         except Exception as error:
             self._error = str(error)
             return None
 
-    def _train(self, data: Tensor, closure: bool, idle: bool) -> _Run:
+    def _train(self, data: Tensor, closure: bool, idle: bool, only: bool) -> _Run:
         params = [torch.nn.Parameter(series[0].clone()) for series in data]
+        middle = params[len(params) // 2]
         optimizer = self._construct([{**self._options, "params": params}])
         group = optimizer.param_groups[0]
-        if "lr" in group:  # a rate of zero, as in a warm-up, would hide everything
-            group["lr"] = (group["lr"] or 1e-3) * 1
-        step, start, calls = _torch.bare_step(optimizer), data[1, 0], 0
+        if "lr" in group:
+            group["lr"] = max(group["lr"] or 0, _LEAST_RATE) * 1
+        step, start, calls = _torch.bare_step(optimizer), data[len(params) // 2, 0], 0
 
         def evaluate() -> Tensor:
             nonlocal calls
@@ -128,12 +142,12 @@ class Probe:
         takes = closure and "closure" in inspect.signature(step).parameters
         for index in range(1, 1 + _STEPS):
             for param, series in zip(params, data):
-                param.grad = series[index].clone()
+                param.grad = series[index].clone() if param is middle or not only else None
             if idle and index >= _IDLE_FROM:
-                start = params[1].detach().clone() if index == _IDLE_FROM else start
-                params[1].grad = None
+                start = middle.detach().clone() if index == _IDLE_FROM else start
+                middle.grad = None
             step(optimizer, **({"closure": evaluate} if takes else {}))
-        return _Run(params[1].detach(), start, calls, optimizer)
+        return _Run(middle.detach(), start, calls, optimizer)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -130,9 +130,7 @@ class Updater:
             slot.tensor.data = home
             slot.tensor.grad = grad
         result = action()
-        # Some classes assign to p.data, where torch's write in place.
-        pairs = zip(homes, [slot.tensor for slot in slots])
-        copy_all([(home, new) for home, new in pairs if new.data_ptr() != home.data_ptr()])
+        self._bring_back(slots, homes)
         copy_all([(target, home) for target, home in zip(targets, homes) if target is not home])
         results = {id(key): entry for key, entry in self.inner.state.items()}
         for slot, given in zip(slots, lent):
@@ -142,6 +140,17 @@ class Updater:
             slot.tensor.grad, slot.tensor.data, slot.updated = None, slot.placeholder, self._turn
         self._forget_lent()
         return result
+
+    def _bring_back(self, slots: list[Slot], homes: list[Tensor]) -> None:
+        """Some classes assign to ``p.data``, and may keep the old tensor in their state."""
+        pairs = zip(homes, [slot.tensor for slot in slots])
+        moved = [(home, new) for home, new in pairs if new.data_ptr() != home.data_ptr()]
+        for home, new in moved:
+            entry: Any = self.inner.state.get(new)
+            for key, value in entry.items() if isinstance(entry, dict) else ():
+                if type(value) is Tensor and _torch.share_memory(value, home):
+                    entry[key] = value.clone()
+        copy_all(moved)
 
     def _masters(self, slots: list[Slot], weights: list[Tensor]) -> list[Tensor]:
         """What the class updates for each slot: its master, brought up to date, or the weights."""
