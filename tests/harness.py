@@ -189,12 +189,16 @@ def run(size, function, *, backend=BACKEND, timeout=60):
     return [outcome.value for outcome in outcomes]
 
 
-def ranks(*sizes, simulated=False, **options):
+def ranks(*sizes, slow=(), simulated=False, **options):
     """Makes a test run its body on every rank of a job, once for each world size.
 
     Unless it names a backend or is `cpu_only`, it runs on the simulated device as well: under
-    ``-m slow``, or always if ``simulated`` is set.
+    ``-m slow``, or always if ``simulated`` is set. The ``slow`` sizes run only under ``-m slow``.
     """
+
+    def job(size, backend, label, always):
+        marks = [] if always else [pytest.mark.slow]
+        return pytest.param((size, backend), id=f"{size}{label}", marks=marks)
 
     def decorate(body):
         @functools.wraps(body)
@@ -206,10 +210,11 @@ def ranks(*sizes, simulated=False, **options):
         test.__signature__ = inspect.Signature(
             [*inspect.signature(body).parameters.values(), extra]
         )
-        test.jobs = [pytest.param((n, BACKEND), id=f"{n}ranks") for n in sizes]
+        test.jobs = [job(n, BACKEND, "ranks", n in sizes) for n in (*sizes, *slow)]
         if "backend" not in options and not ON_GPU:
-            marks = [] if simulated else [pytest.mark.slow]
-            test.jobs += [pytest.param((n, SIMULATED), id=f"{n}sim", marks=marks) for n in sizes]
+            test.jobs += [
+                job(n, SIMULATED, "sim", simulated and n in sizes) for n in (*sizes, *slow)
+            ]
         return test
 
     return decorate

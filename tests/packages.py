@@ -67,7 +67,8 @@ def pytorch_optimizer_trials():
     for name, cls in sorted(package.optimizer.OPTIMIZERS.items()):
         needs = inspect.signature(cls.__init__).parameters
         counts = needs.keys() & {"num_iterations", "num_data"}
-        yield Trial(name, cls, dict.fromkeys(counts, 100), _GROUPS.get(name, usual_groups))
+        delays = dict.fromkeys(needs.keys() & {"keep_num"}, 2)  # AdaShift waits for so many steps
+        yield Trial(name, cls, dict.fromkeys(counts, 100) | delays, _GROUPS.get(name, usual_groups))
 
 
 def model(width):

@@ -75,7 +75,14 @@ def test_a_ddp_wrapper_made_in_a_compiled_function_is_noticed():
     compare(loop)
 
 
-@pytest.mark.parametrize("case", ["bare", "ddp", "all_reduce", "overlap", "tied"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "ddp",
+        "overlap",
+        *(pytest.param(c, marks=pytest.mark.slow) for c in ("bare", "all_reduce", "tied")),
+    ],
+)
 @BACKENDS
 @ranks(2, timeout=280)
 def test_a_compiled_step(case, backend):
@@ -196,6 +203,7 @@ def test_compiled_autograd_is_refused_where_we_would_average(grad_sync):
     compare(loop, grad_sync=grad_sync)
 
 
+@pytest.mark.slow
 @needs_callbacks
 @ranks(2)
 def test_compiled_autograd_where_ddp_averages():

@@ -54,7 +54,7 @@ def test_no_torch_optimizer_is_left_out():
 
 @pytest.mark.parametrize("native", [False, True], ids=["pairwise", "native"])
 @pytest.mark.parametrize("partition", ["auto", "tensors"])
-@ranks(1, 2, 3, 4)
+@ranks(1, 3, slow=(2, 4))
 def test_every_optimizer(partition, native):
     if native:
         use_native_transport()
@@ -73,7 +73,7 @@ def test_every_optimizer(partition, native):
 
 @pytest.mark.parametrize("native", [False, True], ids=["pairwise", "native"])
 @pytest.mark.parametrize("wrap", [False, True], ids=["bare", "ddp"])
-@ranks(1, 2, 3, 4)
+@ranks(1, 2, slow=(3, 4))
 def test_every_mode_with_accumulation_and_clipping(wrap, native):
     def loop(job):
         norms = []
@@ -125,7 +125,7 @@ class Odd(nn.Module):
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["pairwise", "native"])
-@ranks(2, 3, simulated=True)
+@ranks(3, slow=(2,), simulated=True)
 def test_odd_parameters(native):
     def loop(job):
         for step in range(4):
@@ -177,7 +177,7 @@ def test_tensors_larger_than_a_cache_slice():
 
 
 @cpu_only
-@ranks(2, 3)
+@ranks(3, slow=(2,))
 def test_dealt_tensors_are_updated_in_slices_and_saved(tmp_path):
     def squares():
         layers = [nn.Linear(7, 12), *(nn.Linear(12, 12) for _ in range(4))]

@@ -15,6 +15,7 @@ from benchmarks.results import Entry, Result
 from tests.harness import ranks
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="bytes and memory are read from Linux")
 def test_race_measures_every_contender(tmp_path):
     # DeepSpeed is left out for the time that it takes to import.

@@ -91,6 +91,7 @@ def test_demo_on_two_nodes(nodes, tmp_path, ranks_per_node):
     assert "The two runs agree." in first.output and "two runs" not in second.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -98,7 +99,6 @@ def test_demo_on_two_nodes(nodes, tmp_path, ranks_per_node):
         pytest.param(
             [*DEMO, *SHORT, "--steps", "1000000", "--timeout", str(TIMEOUT_SECONDS)],
             id="demo",
-            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -20,7 +20,6 @@ from tests.reference import ADAMW, TINY_BUCKETS, Job, clip, mlp, rank, train
 ENDINGS = ["finish", "raise", "exit", "exit-at-barrier", "kill", "interrupt"]
 QUICK = {
     ("torchrun", "exit-at-barrier"),
-    ("spawn", "raise"),
     ("fork", "finish"),
     ("fork", "interrupt"),
 }

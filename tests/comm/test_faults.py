@@ -176,6 +176,7 @@ def test_a_rank_that_never_builds_the_optimizer():
     expect(2, body, "Every rank of the process group must build.*GLOO_SOCKET_IFNAME", [0])
 
 
+@pytest.mark.slow
 @ranks(3)
 def test_uneven_use_of_the_users_group_raises_no_false_alarm():
     pair = dist.new_group([0, 2])

@@ -44,7 +44,7 @@ def uneven(job, joinables, **join_options):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("divide_by_all", [True, False])
-@ranks(3, simulated=True)
+@ranks(3)
 def test_join_gives_what_ddp_under_join_gives(divide_by_all):
     options = {"divide_by_initial_world_size": divide_by_all}
     reference = Job(False, mlp, True, {})

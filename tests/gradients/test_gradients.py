@@ -108,7 +108,7 @@ FETCHING = [
 
 
 @SETUPS
-@ranks(3)
+@ranks(2, slow=(3,))
 def test_reads_and_writes(setup):
     fetched = count_fetches()
     for index, loop in enumerate(LOCAL + FETCHING):

@@ -134,7 +134,10 @@ def test_staging_covers_the_peak_of_a_run(options):
 
 
 @needs_malloc
-@pytest.mark.parametrize("world_size, count, numel", [(2, 200, 1 << 17), (4, 16, 1 << 21)])
+@pytest.mark.parametrize(
+    "world_size, count, numel",
+    [(2, 200, 1 << 17), pytest.param(4, 16, 1 << 21, marks=pytest.mark.slow)],
+)
 def test_staging_covers_widened_gradients(world_size, count, numel):
     options = {"master_dtype": torch.float32, "fused": True}
 

@@ -157,6 +157,7 @@ def test_sums_neither_overflow_nor_lose_what_a_wide_dtype_keeps(native):
     assert step(torch.bfloat16, 1024 if rank() else 1, **wide).eq(768.25).all()
 
 
+@pytest.mark.slow
 @cpu_only
 @ranks(2)
 def test_bfloat16_with_masters_follows_the_float32_loss_curve():

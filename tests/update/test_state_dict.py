@@ -35,7 +35,7 @@ def start(sharded, optimizer, make_model=mlp, **options):
     return job
 
 
-@ranks(1, 2, 3, simulated=True)
+@ranks(1, 2, slow=(3,), simulated=True)
 def test_resuming_in_both_directions():
     for optimizer in OPTIMIZERS:
         ends = []

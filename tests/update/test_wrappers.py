@@ -49,7 +49,7 @@ def steps(job, wrapper, count=3):
         wrapper.step()
 
 
-@ranks(1, 3, simulated=True)
+@ranks(1, 2, slow=(3,), simulated=True)
 def test_wrappers_that_reach_into_the_state(tmp_path):
     def loop(job, cls):
         wrapper = cls(job.opt)

@@ -34,7 +34,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             f"{os.fspath(path)} is a URL, but a checkpoint needs a file system with atomic "
             "renames; use a shared folder, and copy the checkpoint to or from there"
         )
-    return Path(path).expanduser().absolute()  # a background save may outlast a chdir()
+    return Path(os.path.expanduser(path)).absolute()  # a background save may outlast a chdir()
 
 
 def fresh_name() -> str:

@@ -110,7 +110,7 @@ class Team:
         self.gate = Gate(self.link, self.monitor, self._repair)
         self.communicators = Communicators(self.store, self.gate, f"{group.group_name}/{number}")
         self._drops: Counter[int] = Counter()
-        self._ended = False
+        self._ended = self._all_exit = False
         self.rpc.handlers.update(drop=self._on_drop, release=self._on_release, end=self._on_end)
         # Unlike atexit, this runs in a child of multiprocessing too, and not in a later fork.
         self._at_exit = multiprocessing.util.Finalize(None, self._linger, exitpriority=10)
@@ -180,7 +180,8 @@ class Team:
         with registry.teams_lock:
             self._drops[0] += 1
             ending = self._drops[0] > len(self.link.children)
-        if ending:
+        # At exit the parent's responder may have stopped, and each would wait for the other's.
+        if ending and not (self._all_exit and self.link.parent is not None):
             self.rpc.notify([] if self.link.parent is None else [self.link.parent], "end")
             self._end()
 
@@ -191,6 +192,7 @@ class Team:
         if self.monitor.failure is None:
             try:
                 if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.monitor.waits_for_us):
+                    self._all_exit = True
                     # Each responder gets one notice.
                     self.rpc.notify(self.link.children + [0] * (self.link.rank == 1), "stop")
                     self.rpc.join(1)

@@ -18,7 +18,7 @@ def read_text(path: Path | None = None) -> bytes:
         from pydoc_data.topics import topics
 
         return "\n".join(topics.values()).encode()
-    with path.open("rb") as file:
+    with path.expanduser().open("rb") as file:
         text = file.read(MAX_BYTES)
     if len(text) < _WINDOW:
         raise ValueError(f"{path} has {len(text)} bytes; choose a text of {_WINDOW} or more")

@@ -73,7 +73,11 @@ class Probe:
         self._communicates = _collectives() != before
 
     def trains(self) -> bool:
-        return self._plain is not None and not _same(self._plain.weights, self._plain.start)
+        """Whether the gradients matter."""
+        opposite = self._data.clone()
+        opposite[:, 1:] *= -1
+        plain, other = self._plain, self._try(opposite)
+        return plain is not None and other is not None and not _same(plain.weights, other.weights)
 
     def needs(self) -> Needs | None:
         plain = self._plain
@@ -91,11 +95,19 @@ class Probe:
             plain.numbers == beside.numbers and _same(plain.weights, beside.weights)
         ):
             return Needs.MODEL
-        # Neighbours without a gradient take none of the random numbers.
+        # Neighbours without a gradient take no numbers from a generator of the class's own.
         among, alone = self._try(self._data, only=True) or plain, self._try(self._data[1:2])
-        if alone and not _same(among.weights, alone.weights):
+        if alone and not _same(among.weights, alone.weights) and not self._draws(plain):
             return Needs.POSITION
         return Needs.OTHER_STATE if _has_other_state(plain.optimizer) else None
+
+    def _draws(self, plain: _Run) -> bool:
+        """Whether the result depends on the process's random numbers."""
+        with _same_draws(device := self._data.device):
+            torch.rand(1, device=device), torch.rand(1, device="cpu")
+            random.random(), np.random.random()
+            later = self._try(self._data)
+        return later is None or not _same(plain.weights, later.weights)
 
     def habits(self) -> tuple[bool, bool]:
         """Whether it repeats the closure, and whether it writes a tensor that has no gradient."""
