@@ -1,5 +1,6 @@
 """Each way to train the model, with its best settings."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -109,6 +110,11 @@ def _ours_under_ddp(model: Transformer, setup: Setup, *, grad_sync: str) -> Trai
     return Loop(ddp, _sharded(model, setup, grad_sync=grad_sync), accumulating=ddp.no_sync)
 
 
+def _without(speed_up: str, model: Transformer, setup: Setup) -> Trainer:
+    os.environ["ZERO1_OPTIM_DISABLE"] = speed_up  # each contender has processes of its own
+    return _ours_under_ddp(model, setup, grad_sync="reduce_scatter")
+
+
 @dataclass(frozen=True)
 class Contender:
     label: str
@@ -139,5 +145,9 @@ CONTENDERS = {
     "ours-takeover": Contender(
         "zero1_optim, DDP taken over", "ours", partial(_ours_under_ddp, grad_sync="reduce_scatter")
     ),
+    **{
+        f"no-{name}": Contender(f"DDP taken over, no {name}", "ours", partial(_without, name))
+        for name in ("tied_embeddings", "thread_scheduling", "malloc")
+    },
     "floor": Contender("floor", "floor", Floor),
 }

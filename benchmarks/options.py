@@ -42,7 +42,7 @@ def _catalogue() -> str:
         f"{'*' if case in DEFAULT_CASES else ' '} {name:<19}{case.describe()}"
         for name, case in CASES.items()
     ]
-    contenders = [f"  {name:<19}{contender.label}" for name, contender in CONTENDERS.items()]
+    contenders = [f"  {name:<22}{contender.label}" for name, contender in CONTENDERS.items()]
     return "\n".join(["cases:", *cases, "", "contenders:", *contenders])
 
 

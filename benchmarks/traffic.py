@@ -20,7 +20,8 @@ from benchmarks.training import Loop
 from zero1_optim import ShardedAdamW
 
 # tcpi_bytes_sent and tcpi_bytes_retrans in struct tcp_info, since Linux 4.19.
-_COUNTERS = struct.Struct("200xQQ")
+_COUNTERS = "200xQQ"
+_INFO_BYTES = struct.calcsize(_COUNTERS)
 
 
 def tcp_sockets() -> Iterator[tuple[int, int, bytes]]:
@@ -30,7 +31,7 @@ def tcp_sockets() -> Iterator[tuple[int, int, bytes]]:
             if not stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode):
                 continue  # fromfd would fail, and leak its duplicate
             with socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as duplicate:
-                info = duplicate.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _COUNTERS.size)
+                info = duplicate.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO_BYTES)
                 yield duplicate.getsockname()[1], duplicate.getpeername()[1], info
         except OSError:  # closed by now, or not a connected TCP socket
             continue
@@ -46,10 +47,10 @@ def tcp_bytes_sent(only: Container[tuple[int, int]] | None = None) -> int | None
         return None
     total = 0
     for local, remote, info in tcp_sockets():
-        if len(info) < _COUNTERS.size:
+        if len(info) < _INFO_BYTES:
             return None
         if only is None or (local, remote) in only:
-            sent, sent_again = _COUNTERS.unpack(info)
+            sent, sent_again = struct.unpack(_COUNTERS, info)
             total += sent - sent_again
     return total
 
