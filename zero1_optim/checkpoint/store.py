@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -36,7 +37,11 @@ class _Pickled:
 def freeze(value: Any) -> Any:
     """A copy in host memory that `write` stores as it would store the value now."""
     if is_dense(value):
-        return value.detach().to("cpu", copy=True)
+        if not (value.is_contiguous() and value.numel()):
+            return value.detach().to("cpu", copy=True)
+        # Page faults cost more than the copy, and NumPy asks Linux for huge pages.
+        memory = torch.from_numpy(np.empty(value.nbytes, np.uint8))
+        return memory.view(value.dtype).view(value.shape).copy_(value.detach())
     torch.save([value], data := io.BytesIO())
     return _Pickled(data)
 
