@@ -24,6 +24,8 @@ from tests.reference import assert_same, count_fetches, generator, size
 from zero1_optim import ShardedOptimizer, load_checkpoint, save_checkpoint
 
 WIDTH = 16
+# The simulated device has no scatter, and every rank has drawn the same weights.
+UNSCATTERED = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
 ADAMW = {"lr": 0.05, "eps": 0.1}
 
 
@@ -57,7 +59,7 @@ def build(mesh, sharded=True, **options):
         "up": ColwiseParallel(input_layouts=Shard(1)),
         "down": RowwiseParallel(),
     }
-    model = parallelize_module(Block(), mesh["tp"], plan)
+    model = parallelize_module(Block(), mesh["tp"], plan, **UNSCATTERED)
     if not sharded:
         return model, torch.optim.AdamW(model.parameters(), foreach=False, **ADAMW)
     options = {"process_group": mesh["dp"], "bucket_cap_mb": 0.001, **options}
