@@ -201,6 +201,8 @@ class InnerClass:
                 options, like = self._options(given, group, [0] * 3), group["params"][0]
                 probe = probes[kind] = Probe(self._for_probe, options, like)
                 needs = probe.needs()
+                if needs is Needs.POSITION and packages.is_told_positions(self.cls):
+                    needs = None
                 if needs is Needs.GRAPH and "hessian" in keywords:
                     self.needs_hessian = True
                 elif needs is not None:

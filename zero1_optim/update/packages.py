@@ -32,6 +32,11 @@ def is_blockwise(cls: type) -> bool:
     return not packages_of(cls).isdisjoint({"bitsandbytes", "torchao"})
 
 
+def is_told_positions(cls: type) -> bool:
+    """Whether `fit` gives it the parameters' positions in the user's list."""
+    return "bitsandbytes" in packages_of(cls)
+
+
 def clips_whole_model(cls: type, defaults: dict[str, Any]) -> bool:
     clipping = defaults.get("max_grad_norm") is not None
     return "timm" in packages_of(cls) and hasattr(cls, _CLIP) and clipping

@@ -46,6 +46,9 @@ def notice_wrapper(optimizer: Optimizer, state: State, reader: FrameType) -> Non
         wrapper: Any = held()
         if wrapper.state is not state or "state" not in state_dict:
             return cls.load_state_dict(wrapper, state_dict)
+        # The wrapper's load empties the state, so wait until no rank is reading it.
+        with optimizer.full_state([]):  # type: ignore[attr-defined]
+            pass
         cls.load_state_dict(wrapper, {**state_dict, "state": {}})
         optimizer.load_state_dict(state_dict)
         wrapper.state, wrapper.param_groups = optimizer.state, optimizer.param_groups
