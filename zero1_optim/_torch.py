@@ -317,9 +317,16 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
+def _options(backend: Any) -> Any:
+    try:
+        return backend.options
+    except (AttributeError, RuntimeError):  # it has none; torch 2.14 raises the latter
+        return None
+
+
 def group_timeout(group: dist.ProcessGroup) -> timedelta:
     for device in group._device_types:
-        options = getattr(group._get_backend(device), "options", None)
+        options = _options(group._get_backend(device))
         if options is not None:
             return options._timeout
     return dist.default_pg_timeout
@@ -362,7 +369,7 @@ def backend_maker(group: dist.ProcessGroup, device: torch.device) -> BackendMake
 def backend_settings(group: dist.ProcessGroup, device: torch.device) -> dict[str, Any]:
     """The ``pg_options`` that a NCCL group was given, without what belongs to that group alone."""
     backend = group._get_backend(device)
-    return nccl_settings(getattr(getattr(backend, "wrapped_pg", backend), "options", None))
+    return nccl_settings(_options(getattr(backend, "wrapped_pg", backend)))
 
 
 def nccl_settings(options: Any) -> dict[str, Any]:
