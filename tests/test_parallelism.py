@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from tests.harness import cpu_only, ranks, run
+from tests.harness import BACKEND, SIMULATED, cpu_only, ranks, run
 from tests.reference import (
     TINY_BUCKETS,
     assert_same,
@@ -100,16 +100,13 @@ def assert_part_of(part, whole):
 
 
 class AllToAll(torch.autograd.Function):
-    """Row i goes to rank i. The simulated device can only gather."""
+    """Row i goes to rank i."""
 
     @staticmethod
     def forward(ctx, tensor, group):
         ctx.group = group
-        if tensor.is_cpu or tensor.is_cuda:
-            dist.all_to_all_single(result := torch.empty_like(tensor), tensor, group=group)
-            return result
-        dist.all_gather(parts := [torch.empty_like(tensor) for _ in tensor], tensor, group=group)
-        return torch.stack([part[group.rank()] for part in parts])
+        dist.all_to_all_single(result := torch.empty_like(tensor), tensor, group=group)
+        return result
 
     @staticmethod
     def backward(ctx, grad):
@@ -186,7 +183,7 @@ def test_experts_resume_with_another_number_of_replicas(tmp_path):
         run(world_size, functools.partial(job, start, stop))
 
 
-# Pipelines. The simulated device cannot send and receive.
+# Pipelines.
 
 
 class Layers(nn.ModuleDict):
@@ -253,8 +250,7 @@ def check_pipeline(page, norms, steps=STEPS, max_norm=1.0):
     page.close()
 
 
-@cpu_only
-@ranks(4)
+@ranks(4, simulated=True)
 def test_pipelines():
     warnings.simplefilter("error", UserWarning)
     for schedule in ("ScheduleGPipe", "Schedule1F1B"):
@@ -265,7 +261,6 @@ def test_pipelines():
 
 
 @pytest.mark.slow
-@cpu_only
 @ranks(4)
 def test_pipeline_stages_in_ddp():
     for grad_sync in ("external", "auto", "reduce_scatter"):
@@ -305,7 +300,6 @@ ZERO_BUBBLE = {
 }
 
 
-@cpu_only
 @ranks(4)
 def test_zero_bubble_schedules():
     for schedule, placement in ZERO_BUBBLE.items():
@@ -324,8 +318,8 @@ def test_zero_bubble_schedules():
 
 
 @pytest.mark.slow
-@cpu_only
-def test_a_pipeline_resumes_with_another_number_of_replicas(tmp_path):
+@pytest.mark.parametrize("backend", [BACKEND, SIMULATED])
+def test_a_pipeline_resumes_with_another_number_of_replicas(tmp_path, backend):
     def job(start, stop):
         os.chdir(tmp_path)
         page, loops = build_pipeline()
@@ -336,10 +330,9 @@ def test_a_pipeline_resumes_with_another_number_of_replicas(tmp_path):
         check_pipeline(page, norms, stop)
 
     for world_size, start, stop in [(4, 0, 2), (2, 2, 3)]:
-        run(world_size, functools.partial(job, start, stop))
+        run(world_size, functools.partial(job, start, stop), backend=backend)
 
 
-@cpu_only
 @ranks(4, timeout=200)
 def test_hybrid_and_tensor_parallelism(tmp_path):
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel

@@ -16,8 +16,8 @@ call that. It returns the controls:
 
 It cannot show time, which of CUDA's calls really block, or NCCL's own behaviour. Kernels run at
 once, so a missing wait between two streams gives no wrong value. ``wait()`` blocks here, but on
-NCCL it only orders streams, so it is not counted as a sync. There is no send, receive or
-all-to-all.
+NCCL it only orders streams, so it is not counted as a sync. Sends and receives never hold up a
+collective, as they can on NCCL.
 """
 
 import collections
