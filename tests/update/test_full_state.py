@@ -187,6 +187,26 @@ def test_one_ranks_state_dict_has_exactly_its_own_edits(partition):
 
 
 @ranks(2)
+def test_all_ranks_save_after_edits_that_only_the_owner_sees():
+    """Each rank has made more edits than its peer to one of two optimizers."""
+    params = [nn.Parameter(torch.ones(size)) for size in (90, 80, 70, 60)]
+    optimizers = [
+        ShardedOptimizer(torch.optim.AdamW, pair, partition="tensors")
+        for pair in (params[:2], params[2:])
+    ]
+    for between in (dist.barrier, lambda: sum(map(torch.sum, params)).backward()):
+        sum(map(torch.sum, params)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        dist.barrier()
+        dist.barrier()
+        optimizers[0].state.pop(params[0], None)
+        optimizers[1].state.pop(params[3], None)
+        between()
+        assert [[*optimizer.state_dict()["state"]] for optimizer in optimizers] == [[1], [0]]
+
+
+@ranks(2)
 def test_a_slow_peer_is_not_taken_for_one_that_edits():
     """Rank 1 is still in its first look at the state, and then still in a step."""
     job = compare(optimizer=SGD())

@@ -70,12 +70,13 @@ class Monitor:
         return name_ranks(self.ranks[peer] for peer in peers)
 
     def passed_gate(self) -> None:
+        self._baseline = self._started()  # first, so that another thread reads too little at worst
         self._passed += 1
-        self._baseline = self._started()
 
-    def collectives(self) -> int:
-        """How many of the user's this rank has started since the last meeting."""
-        return sum(sum(counts.values()) for counts in self._started_since_gate())
+    def progress(self) -> int:
+        """Grows, alike on all ranks, with each meeting and each collective of the user's."""
+        passed, started = self._passed, self._started_since_gate()
+        return (passed << 32) + sum(sum(counts.values()) for counts in started)
 
     def status(self, asker: int) -> Status:
         """Where this rank is, for a peer that waits for it."""

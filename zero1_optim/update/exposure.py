@@ -29,9 +29,14 @@ class _Edits(NamedTuple):
     changes: int  # joint ones that it has finished
     most: int  # of any one value
     total: int
-    collectives: int  # of the user's that it had started when it last used the state
+    used_at: int  # its `Monitor.progress` when it last used the state
+    progress: int
     reading: bool  # whether it is in state_dict() too
     blocked: bool = False  # whether it has gone on and waits for the rank that asks
+
+    def has_passed(self, other: "_Edits") -> bool:
+        """Whether it has reached a collective that came after all the other's edits."""
+        return 0 <= other.used_at < self.progress
 
 
 class Exposure:
@@ -41,12 +46,12 @@ class Exposure:
         self._state, self._reading = state, False
         self._changes_begun = self._changes = 0
         self._before: dict[tuple[int, Any], tuple[int, int]] | None = None  # until it is marked
-        self._collectives = -1  # negative if nobody has asked since the last joint change
+        self._used_at = -1  # negative if nobody has asked since the last joint change
 
     def note_use(self) -> None:
         """No edit comes after the latest call of this."""
         if self.channel is not None:
-            self._collectives = self.channel.monitor.collectives()
+            self._used_at = self.channel.monitor.progress()
             self.channel.copier.note_queued()
 
     def unmark(self) -> None:
@@ -60,7 +65,7 @@ class Exposure:
     def mark(self, layout: Layout) -> None:
         """After a joint change of the state."""
         if self.begun and layout.plan.world_size > 1:
-            self._before, self._collectives = self._snapshot(), -1
+            self._before, self._used_at = self._snapshot(), -1
             registry.exposures.add(self)
             for key, entry in self._entries().items():
                 part = layout.split_shapes.get(key)
@@ -90,10 +95,8 @@ class Exposure:
         finally:
             self._reading = False
         for rank, theirs in before.items():
-            # Edits that came before a collective which this rank has reached are not ahead of it.
-            earlier = 0 <= theirs.collectives < self.channel.monitor.collectives()
-            ahead = theirs.most > mine.most and not earlier
-            behind = theirs.most < mine.most and not theirs.blocked
+            ahead = theirs.most > mine.most and not mine.has_passed(theirs)
+            behind = theirs.most < mine.most and not (theirs.blocked or theirs.has_passed(mine))
             if ahead or behind or self._ask(rank).total != theirs.total:
                 raise RuntimeError(
                     f"{self.channel.monitor.name([rank])} has made other edits to optimizer.state "
@@ -107,9 +110,10 @@ class Exposure:
         while True:
             theirs = self._ask(rank)
             late = theirs.changes < mine.changes  # so it takes a step's own writes for edits
-            limit = _CATCH_UP_SECONDS if late or theirs.most < mine.most else _SETTLE_SECONDS
-            untouched = mine.collectives < 0 and not mine.most
-            beside = theirs.reading and theirs.most >= mine.most
+            behind = theirs.most < mine.most and not theirs.has_passed(mine)
+            limit = _CATCH_UP_SECONDS if late or behind else _SETTLE_SECONDS
+            untouched = mine.used_at < 0 and not mine.most
+            beside = theirs.reading and (theirs.most >= mine.most or theirs.has_passed(mine))
             settled = not late and (untouched or beside or theirs.blocked)
             if settled or time.monotonic() > start + limit:
                 return theirs
@@ -127,8 +131,9 @@ class Exposure:
         for key, (identity, version) in now.items():
             was, since = before.get(key, (0, 0))
             counts.append(version - since if identity == was else 1)
-        most = max(counts, default=0)
-        return _Edits(changes, most, sum(counts), self._collectives, self._reading)
+        assert self.channel is not None
+        most, progress = max(counts, default=0), self.channel.monitor.progress()
+        return _Edits(changes, most, sum(counts), self._used_at, progress, self._reading)
 
     def _entries(self) -> dict[int, State]:
         return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}
