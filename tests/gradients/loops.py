@@ -160,6 +160,7 @@ class Loop:
         self.noted, self.noted_here = set(), set()  # which DDP will take to be used
         self.fresh = False  # whether gradients have been averaged since the last step
         self.spread = False  # whether the large gradient may be an average that must be fetched
+        self.by_step = False  # whether step() may have averaged it, which DDP would not
         self.hooks, self.kept, self.saved, self.position = {}, [], None, None
 
         self.model = self.wrap() if setup.wrap == "before" or not sharded else self.module
@@ -216,14 +217,18 @@ class Loop:
     @contextlib.contextmanager
     def sends(self, *kinds):
         """Notes the bytes that this rank sends inside, and what the optimizer may spend them on."""
-        if self.setup.metered:
-            dist.barrier()
-            start = bytes_sent()
+        start = self.sent_so_far()
         yield
+        if self.setup.metered:
+            self.sent.append((self.position, kinds, self.sent_so_far() - start))
+
+    def sent_so_far(self):
         if self.setup.metered:
             self.module.state_dict()  # which waits for weights that are under way
             dist.barrier()
-            self.sent.append((self.position, kinds, bytes_sent() - start))
+            sent = bytes_sent()
+            dist.barrier()  # or a peer's next action could make this rank send before it counts
+            return sent
 
     def trainable(self):
         return {i for i, param in enumerate(self.params) if param.requires_grad}
@@ -252,7 +257,8 @@ class Loop:
     def backward(self, seed=0, how="plain"):
         lost = {i for i in self.noted_here if self.params[i].grad is None}
         used = self.used(seed, rank()) | self.edited | lost
-        fetches = self.aliased or (self.spread and (0, "post") in self.hooks)
+        whole = (0, "post") in self.hooks or (self.mode == "ddp" and self.by_step)
+        fetches = self.aliased or (self.spread and whole)
         # The bucket of a parameter that DDP does not cover travels whole.
         uncovered = self.mode == "ddp" and self.held - self.covered
         with self.sends(self.mode, *["all_reduce"] * bool(uncovered), *["fetch"] * bool(fetches)):
@@ -265,7 +271,7 @@ class Loop:
             if rest := sorted(self.held - by_ddp):
                 average_by_hand(self.params[i] for i in rest)
         self.local, self.edited, self.noted, self.noted_here = set(), set(), set(), set()
-        self.fresh = self.spread = True
+        self.fresh, self.spread, self.by_step = True, True, False
         self.see_norm()
 
     @action(5, seed=SEEDS, by=["wrapper", "wrapper", "flag", "optimizer", "both"], who=WHO)
@@ -315,6 +321,8 @@ class Loop:
                 optimizer.step()
         self.local -= self.held
         self.fresh = False
+        if late:
+            self.spread = self.by_step = True
 
     @action(1, seed=SEEDS, who=WHO, with_grad=BOOL)
     def evaluate(self, seed=0, who=None, with_grad=False):
