@@ -16,6 +16,7 @@ import zero1_optim
 from benchmarks.floor import Floor
 from benchmarks.model import Transformer, parameter_bytes
 from benchmarks.training import Loop, Setup, Trainer
+from zero1_optim.layout.options import SPEED_UPS
 
 
 def _wrap(model: Transformer) -> DistributedDataParallel:
@@ -147,7 +148,7 @@ CONTENDERS = {
     ),
     **{
         f"no-{name}": Contender(f"DDP taken over, no {name}", "ours", partial(_without, name))
-        for name in ("tied_embeddings", "thread_scheduling", "malloc")
+        for name in SPEED_UPS
     },
     "floor": Contender("floor", "floor", Floor),
 }

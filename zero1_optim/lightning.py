@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .layout.options import Options
+from .layout.parameters import listed
 from .optimizer import ShardedOptimizer, sharded
 from .run.in_place import divert_methods
 
@@ -121,7 +122,7 @@ class Zero1FabricStrategy(fabric.DDPStrategy):
     def _covered(self, optimizer: Optimizer) -> list[bool]:
         wrappers = [w for reference in self._wrappers if (w := reference()) is not None]
         known = {id(param) for wrapper in wrappers for param in wrapper.parameters()}
-        return [id(param) in known for group in optimizer.param_groups for param in group["params"]]
+        return [id(param) in known for param in listed(optimizer.param_groups)]
 
     def _shard_what_is_covered(self) -> None:
         for reference in list(self._waiting):
@@ -144,7 +145,7 @@ def _should_shard(optimizer: Optimizer, module: nn.Module) -> bool:
     if isinstance(optimizer, ShardedOptimizer):
         return False
     known = set(map(id, module.parameters()))
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = listed(optimizer.param_groups)
     foreign = [param for param in params if id(param) not in known]
     if 0 < len(foreign) < len(params):
         raise ValueError(

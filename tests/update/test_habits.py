@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from tests.harness import cpu_only, launch, ranks, report
+from tests import simdevice
+from tests.harness import SIMULATED, cpu_only, launch, ranks, report
 from tests.reference import (
     Job,
     assert_replicated,
@@ -397,6 +399,15 @@ def test_options_that_a_constructor_derives():
         return [{"params": list(layer.parameters())} for layer in model[::2]]
 
     compare(optimizer={"cls": ByWidth}, groups=groups)
+
+
+@ranks(2, backend=SIMULATED)
+def test_deriving_options_from_shapes_takes_no_copy_of_the_model():
+    params = [nn.Parameter(torch.ones(500, 500)) for _ in range(8)]
+    simdevice.load().reset()
+    optimizer = ShardedOptimizer(ByWidth, params, bucket_cap_mb=0.5)
+    assert optimizer.param_groups[0]["lr"] == 1 / 500
+    assert simdevice.counts()["peak"] < 1.5 * sum(param.nbytes for param in params)
 
 
 @ranks(2, simulated=True)

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from ..comm.gate import Point
 from ..gradients.source import Source
+from ..layout.parameters import listed
 from ..update.gather import Gather
 from ..update.whole_shard import WholeShard
 from .engine import Engine
@@ -92,14 +93,14 @@ def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
     touches, outcome = _Touches(), _Outcome()
 
     def action() -> None:
-        grads = [p.grad for group in updater.inner.param_groups for p in group["params"]]
+        grads = [p.grad for p in listed(updater.inner.param_groups)]
         before = _stamps(grads)
         try:
             with touches, torch.set_grad_enabled(tracking):
                 outcome.value = run(updater)
         except Exception as error:  # the shard is taken back all the same
             outcome.error = error
-        after = [p.grad for group in updater.inner.param_groups for p in group["params"]]
+        after = [p.grad for p in listed(updater.inner.param_groups)]
         outcome.wrote_gradients = _stamps(after) != before
 
     reducer, tracking = engine.averager.reducer, torch.is_grad_enabled()

@@ -23,19 +23,19 @@ _CHOICES = {
     "reduce_dtype": (None, torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
 
-_TRICKS = ("tied_embeddings", "thread_scheduling", "malloc")
+SPEED_UPS = ("tied_embeddings", "thread_scheduling", "malloc")
 
 
-def enabled(trick: str) -> bool:
+def enabled(speed_up: str) -> bool:
     """Whether ZERO1_OPTIM_DISABLE leaves on one of the speed-ups that are no part of sharding."""
     names = re.findall(r"[\w-]+", os.environ.get("ZERO1_OPTIM_DISABLE", "").lower())
     disabled = {name.replace("-", "_") for name in names}
-    if unknown := disabled - {*_TRICKS}:
+    if unknown := disabled - {*SPEED_UPS}:
         raise ValueError(
             f"ZERO1_OPTIM_DISABLE names {', '.join(sorted(unknown))}; it takes any of "
-            f"{', '.join(_TRICKS)}, with commas between"
+            f"{', '.join(SPEED_UPS)}, with commas between"
         )
-    return trick not in disabled
+    return speed_up not in disabled
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,14 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
 _DTYPE, _PLACE = operator.attrgetter("dtype"), operator.attrgetter("device", "shape")
 
 
-def _listed(groups: Groups) -> list[Tensor]:
+def listed(groups: Groups) -> list[Any]:
+    """The groups' ``params``, end to end: tensors, or their numbers in a state dict."""
     return [param for group in groups for param in group["params"]]
 
 
 def _fingerprint(groups: Groups) -> list[list[Any]]:
     """Cheap to take at every step. A move or a new shape changes it, as do harmless things."""
-    params = _listed(groups)
+    params = listed(groups)
     tensors, features = locals_of(params), (_DTYPE, Tensor.numel, Tensor.data_ptr)
     sizes = [len(group["params"]) for group in groups]
     return [sizes, list(map(id, params)), *(list(map(f, tensors)) for f in features)]
@@ -67,7 +68,7 @@ class Parameters:
         self.devices = [p.device for p in self.tensors]
         self.on_cpu = all(device.type == "cpu" for device in self.devices)
         self._fingerprint = _fingerprint(groups)
-        self._places = list(map(_PLACE, _listed(groups)))
+        self._places = list(map(_PLACE, listed(groups)))
 
     def __len__(self) -> int:
         return len(self.tensors)
@@ -77,7 +78,7 @@ class Parameters:
         now, then = _fingerprint(self.groups), self._fingerprint
         if now == then:
             return False
-        if now[:-1] != then[:-1] or list(map(_PLACE, _listed(self.groups))) != self._places:
+        if now[:-1] != then[:-1] or list(map(_PLACE, listed(self.groups))) != self._places:
             return True
         if self.distributed or len(set(now[-1])) < len(set(then[-1])):  # or two are tied by .data
             return True

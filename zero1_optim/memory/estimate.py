@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ..layout.options import Options
-from ..layout.parameters import Groups, Parameters
+from ..layout.parameters import Groups, Parameters, listed
 from ..layout.plan import make_plan
 from ..layout.topology import Topology
 from ..layout.traits import traits_of
@@ -115,7 +115,7 @@ def estimate_memory(
     else:
         groups = _copy_groups(params_or_count, dtype)
         estimate = _from_parameters(groups, shards, inner_class, options)
-        accelerated = any(not p.is_cpu for group in groups for p in group["params"])
+        accelerated = any(not p.is_cpu for p in listed(groups))
     if accelerated and world_size > 1:
         communicators = 1 if shards == world_size else 2 + (grad_sync == "all_reduce")
         return replace(estimate, communicator_bytes=communicators * _COMMUNICATOR_BYTES)
@@ -166,7 +166,7 @@ def _copy_groups(params: ParamsT, dtype: torch.dtype | None) -> Groups:
         given = [dict(item) if isinstance(item, dict) else item for item in given]
     groups = Optimizer(given, {}).param_groups  # type: ignore[arg-type]
     cast: dict[Tensor, Tensor] = {}
-    for p in (p for group in groups for p in group["params"]):
+    for p in listed(groups):
         if dtype is not None and p.is_floating_point():
             cast[p] = p.new_zeros((), dtype=dtype).expand(p.shape).requires_grad_(p.requires_grad)
     return [{**group, "params": [cast.get(p, p) for p in group["params"]]} for group in groups]

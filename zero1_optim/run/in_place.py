@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..optimizer import ShardedOptimizer
+from ..update.inner import STANDARD_ATTRIBUTES
 
 _WHOLE_STATE = ("state_dict", "load_state_dict", "add_param_group")
-_STANDARD = vars(Optimizer([{"params": []}], {})).keys()
 
 
 class InPlace(ShardedOptimizer):
@@ -71,7 +71,8 @@ def shard_in_place(
     names["zero_grad"] = plain_cls.zero_grad  # which needs no state
     if not built._engine.inner_class.elementwise:
         own = built._engine.inner_class.attributes or {}
-        names.update({key: _of_the_inner_optimizer(key) for key in own.keys() & kept - _STANDARD})
+        keys = (own.keys() & kept) - STANDARD_ATTRIBUTES
+        names.update({key: _of_the_inner_optimizer(key) for key in keys})
     divert_methods(plain_cls)
     optimizer.__class__ = type(plain_cls.__name__, (*_laid_out_like(plain_cls), InPlace), names)
     # The engine stops when `built` is collected.

@@ -6,17 +6,13 @@ import re
 import sys
 from collections.abc import Collection, Iterable
 
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import _torch
+from ..layout.parameters import listed
 
 _SHARING = re.compile(r"\bdist(ributed)?\.(all_gather|all_to_all|broadcast|reduce_scatter)")
-
-
-def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def wrapped_by(optimizer: Optimizer) -> list[Optimizer]:
@@ -45,7 +41,7 @@ def obstacle(
     optimizer: Optimizer, wrappers: list[DistributedDataParallel], covered: Collection[int]
 ) -> str | None:
     """``covered`` are the parameters, by id(), that the wrappers keep equal on all ranks."""
-    for param in parameters(optimizer):
+    for param in listed(optimizer.param_groups):
         if id(param) not in covered:
             return (
                 f"it also holds a tensor of shape {tuple(param.shape)} that no "

@@ -21,10 +21,11 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..flags import read_options
+from ..layout.parameters import listed
 from ..optimizer import ShardedOptimizer
 from . import vote
 from .in_place import InPlace, shard_in_place
-from .obstacles import obstacle, parameters, sharded_already, wrapped_by
+from .obstacles import obstacle, sharded_already, wrapped_by
 from .report import Report
 from .wide_state import WideState
 
@@ -155,7 +156,7 @@ class Watcher:
     def _covering(self, optimizer: Optimizer) -> list[DistributedDataParallel]:
         if not self._wrappers or wrapped_by(optimizer):  # the one inside is sharded instead
             return []
-        ids = list(map(id, parameters(optimizer)))
+        ids = list(map(id, listed(optimizer.param_groups)))
         return [w for w in list(self._wrappers) if not self._names(w).keys().isdisjoint(ids)]
 
     def _names(self, wrapper: DistributedDataParallel) -> dict[int, str]:
@@ -189,7 +190,7 @@ class Watcher:
         """Returns why it never can, which all ranks agree on."""
         group = wrappers[0].process_group
         names = {key: name for w in wrappers for key, name in self._names(w).items()}
-        params = [names.get(id(param), "") for param in parameters(optimizer)]
+        params = [names.get(id(param), "") for param in listed(optimizer.param_groups)]
         objection = obstacle(optimizer, wrappers, names)
         outcome = vote.vote(group, type(optimizer).__name__, params, objection)
         if outcome == vote.LATE:

@@ -5,7 +5,6 @@ loses the master weights, and in fp16 most second moments.
 """
 
 import functools
-import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from ..layout.parameters import listed
 
 
 class WideState:
@@ -32,9 +33,6 @@ class WideState:
         Optimizer.load_state_dict = load_state_dict  # type: ignore[assignment,method-assign]
 
     def _widen(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        def listed(groups: Any) -> Any:
-            return itertools.chain.from_iterable(group["params"] for group in groups)
-
         widened = self._widened[optimizer] = []
         saved_groups = state_dict.get("param_groups", ())  # a hook may take another form
         for param, number in zip(listed(optimizer.param_groups), listed(saved_groups)):

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import numbers
 import re
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from .._registry import registry
-from ..layout.parameters import Groups, hyperparameters
+from ..layout.parameters import Groups, hyperparameters, listed
 from . import packages
 from .probe import Needs, Probe
 
@@ -33,6 +32,8 @@ _ELEMENTWISE = _torch_classes(
 )
 _WHOLE_TENSORS = _torch_classes("Adafactor", "Muon", "SparseAdam")
 _SCALAR = int | float | str
+# What every optimizer has. A scheduler patches step.
+STANDARD_ATTRIBUTES = {*vars(Optimizer([{"params": []}], {})), "step"}
 
 
 class InnerClass:
@@ -148,22 +149,23 @@ class InnerClass:
             )
 
     def sketch(
-        self, groups: Groups, dtype_of: Callable[[torch.dtype], torch.dtype], side: int = 2
+        self, groups: Groups, dtype_of: Callable[[torch.dtype], torch.dtype], side: int | None = 2
     ) -> tuple[Optimizer, dict[Tensor, Tensor]]:
         """An optimizer over tiny stand-ins for the parameters, and each parameter's stand-in.
 
-        The class's own code then resolves options and packs or casts state, at no cost in memory.
+        The class's own code then resolves options and packs or casts state, in little memory.
+        Without a ``side``, each stand-in has its parameter's shape, over a single element.
         """
-        stand_ins = {
-            p: torch.zeros(
-                [min(n, side) for n in p.shape],
-                dtype=dtype_of(p.dtype),
-                device=self.device_of(p.device),
-                requires_grad=p.requires_grad,
+
+        def like(param: Tensor) -> Tensor:
+            shape = [min(n, side) for n in param.shape] if side else []
+            dtype, device = dtype_of(param.dtype), self.device_of(param.device)
+            zeros = torch.zeros(shape, dtype=dtype, device=device)
+            return (zeros if side else zeros.expand(param.shape)).requires_grad_(
+                param.requires_grad
             )
-            for group in groups
-            for p in group["params"]
-        }
+
+        stand_ins = {param: like(param) for param in listed(groups)}
         for param, stand_in in stand_ins.items():
             vars(stand_in).update(vars(param))  # a constructor may read marks
         return self.build([[stand_ins[p] for p in g["params"]] for g in groups], groups), stand_ins
@@ -307,8 +309,7 @@ def _names_scalars(value: Any) -> bool:
 
 
 def _own_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    standard = {*vars(Optimizer([{"params": []}], {})), "step"}  # a scheduler patches step
-    return {key: value for key, value in vars(optimizer).items() if key not in standard}
+    return {key: value for key, value in vars(optimizer).items() if key not in STANDARD_ATTRIBUTES}
 
 
 def resolve_options(inner_class: InnerClass, groups: Groups, first: int) -> dict[str, Any]:
@@ -318,7 +319,7 @@ def resolve_options(inner_class: InnerClass, groups: Groups, first: int) -> dict
     if not inner_class.elementwise:
         larger, _ = inner_class.sketch(groups, lambda dtype: dtype, side=3)
         if _numbers(larger) != _numbers(sketch):  # they follow from shapes, as muP's rates do
-            sketch, stand_ins = inner_class.sketch(groups, lambda dtype: dtype, side=sys.maxsize)
+            sketch, stand_ins = inner_class.sketch(groups, lambda dtype: dtype, side=None)
     if cast := {s.dtype for param, s in stand_ins.items() if s.dtype != param.dtype}:
         raise ValueError(
             f"{inner_class.name} casts its parameters to {cast.pop()}, which on a shard would "
