@@ -161,6 +161,7 @@ class Loop:
         self.fresh = False  # whether gradients have been averaged since the last step
         self.spread = False  # whether the large gradient may be an average that must be fetched
         self.by_step = False  # whether step() may have averaged it, which DDP would not
+        self.keeping = False  # whether any rank may hold the large gradient
         self.hooks, self.kept, self.saved, self.position = {}, [], None, None
 
         self.model = self.wrap() if setup.wrap == "before" or not sharded else self.module
@@ -212,7 +213,7 @@ class Loop:
     def aliased(self):
         """Whether the loop or DDP may hold a gradient's memory, which must get the average."""
         by_ddp = self.mode == "ddp" or self.setup.late_covered
-        return self.kept or (self.setup.bucket_view and by_ddp)
+        return self.keeping or (self.setup.bucket_view and by_ddp)
 
     @contextlib.contextmanager
     def sends(self, *kinds):
@@ -258,10 +259,10 @@ class Loop:
         lost = {i for i in self.noted_here if self.params[i].grad is None}
         used = self.used(seed, rank()) | self.edited | lost
         whole = (0, "post") in self.hooks or (self.mode == "ddp" and self.by_step)
-        fetches = self.aliased or (self.spread and whole)
+        fetches = bool(self.aliased) + (self.spread and whole)  # after the pass, and before it
         # The bucket of a parameter that DDP does not cover travels whole.
         uncovered = self.mode == "ddp" and self.held - self.covered
-        with self.sends(self.mode, *["all_reduce"] * bool(uncovered), *["fetch"] * bool(fetches)):
+        with self.sends(self.mode, *["all_reduce"] * bool(uncovered), *["fetch"] * fetches):
             loss, _ = self.loss(used, seed, how)
             if how == "twice":
                 loss = loss + self.loss(used, seed + 1, how)[0]
@@ -381,6 +382,7 @@ class Loop:
         """They are read whenever ``p.grad`` is."""
         if not self.setup.bucket_view:  # under which every pass would overwrite them
             self.kept = [p.grad.detach() if detach else p.grad for p in self.with_gradients(bits)]
+            self.keeping = 0 in members(bits)
 
     @action(2, number=range(COUNT), kind=["tensor", "post"], edits=BOOL)
     def toggle_hook(self, number=0, kind="tensor", edits=False):
