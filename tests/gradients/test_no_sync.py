@@ -1,14 +1,16 @@
 """A DDP wrapper's no_sync() holds at every step, also where the optimizer does the averaging."""
 
 import functools
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 from tests.accumulation import LocalPass
+from tests.gradients.loops import Loop, Setup
 from tests.harness import ranks
-from tests.reference import clip, compare, rank
+from tests.reference import assert_same, clip, compare, rank
 
 STEPS = 3
 MODES = pytest.mark.parametrize("grad_sync", ["reduce_scatter", "all_reduce"])
@@ -122,3 +124,36 @@ def test_after_ctrl_c_in_a_forward_pass(grad_sync):
         return seen
 
     compare_taken_over(loop, grad_sync)
+
+
+@ranks(2, simulated=True)
+def test_the_last_micro_batch_misses_a_whole_optimizer():
+    """Odd parameters have an optimizer of their own, and only local passes reach them."""
+
+    def train(setup, sharded, who):
+        loop = Loop(setup, sharded)
+        loop.used = lambda seed, of_rank: {1, 3} if seed else {2}
+        actions = [("local_backward", {"seed": 2, "who": who}), ("backward", {"seed": 0})]
+        actions += [(name, {}) for name in ("clip", "read_gradients", "step", "zero")]
+        return loop.run(actions * 2).seen
+
+    warnings.simplefilter("error", UserWarning)
+    for wrap, grad_sync, who in [
+        ("before", "reduce_scatter", None),
+        ("before", "reduce_scatter", 2),
+        ("before", "all_reduce", 1),
+        ("before", "auto", None),
+        (None, "auto", None),
+    ]:
+        setup = Setup({"grad_sync": grad_sync}, optimizers=2, wrap=wrap)
+        assert_same(train(setup, True, who), train(setup, False, who), 2e-5)
+
+
+@ranks(2)
+def test_another_wrappers_pass_leaves_local_gradients_alone():
+    jobs = [compare(wrap=True, grad_sync="reduce_scatter") for _ in range(2)]
+    jobs[0].opt.zero_grad()
+    under_no_sync(jobs[0], 0)
+    local = [param.grad.clone() for param in jobs[0].module.parameters()]
+    synced(jobs[1], 0)
+    assert_same([param.grad for param in jobs[0].module.parameters()], local, 0)

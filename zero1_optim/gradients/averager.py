@@ -223,16 +223,38 @@ class Averager:
         self.hooks.end_pass()
         if self.phase is not Phase.REDUCED:
             self._note(self._touched, Origin.LOCAL)
-        for wrapper, intent in self._wrappers:
-            if wrapper.holds_any(self._touched):
-                wrapper.backward_ended()
-                if intent is Intent.DDP:
-                    self._note(wrapper.covered, Origin.AVERAGED)
+        reached = self.reached_wrappers()
+        self._note_what_ddp_averaged(reached)
+        for wrapper, _ in reached:
+            wrapper.backward_ended()
         self.phase = Phase.FAILED if self.phase is Phase.REDUCING else Phase.IDLE
         if self.round is not None:
             self.round.reducer.broken = self.round
         self.backward, self.round, self._wrappers, self._touched = None, None, [], set()
         claims.sweep()
+
+    def reached_wrappers(self) -> list[tuple[ddp.Wrapper, Intent]]:
+        return [pair for pair in self._wrappers if pair[0].holds_any(self._touched)]
+
+    def is_left_behind(self, backward: Backward) -> bool:
+        """Whether a pass that misses our parameters must average what no_sync() left in them.
+
+        DDP does so for all that it covers. Clipping may come next, so step() would be too late.
+        """
+        if self.backward is not None or Origin.LOCAL not in self.origins.values():
+            return False
+        wrappers = ddp.wrappers(params := self.hooks.params)
+        found = {pair for other in backward.participants for pair in other.reached_wrappers()}
+        reached = [pair for pair in found if pair[0] in wrappers]
+        self._note_what_ddp_averaged(reached)
+        ours, _ = self._divide(reached) if reached or not wrappers else (set(), None)
+        left = (params[key] for key in ours if self.origins.get(key) is Origin.LOCAL)
+        return any(local(param).grad is not None for param in left)
+
+    def _note_what_ddp_averaged(self, reached: list[tuple[ddp.Wrapper, Intent]]) -> None:
+        for wrapper, intent in reached:
+            if intent is Intent.DDP:
+                self._note(wrapper.covered, Origin.AVERAGED)
 
     def _note(self, keys: Iterable[int], origin: Origin) -> None:
         self.origins.update(dict.fromkeys(keys, origin))

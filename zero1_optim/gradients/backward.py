@@ -30,6 +30,8 @@ from .round import Reducer, Round, finish
 class Participant(Protocol):
     round: Round | None
 
+    def reached_wrappers(self) -> list[Any]: ...
+
     def backward_ended(self) -> None: ...
 
 
@@ -149,9 +151,13 @@ class Backward:
         # Where all ranks have the same rounds, as they usually do, the reports ride along.
         reports = b"".join(round_.report() for round_ in rounds.values())
         payload = reports if len(reports) <= PAYLOAD_BYTES else b""
-        flags = sum({1 << number % SLOTS for number in rounds})
-        meeting = team.gate.meet(Point.BACKWARD_END, 0, flags, (digest([*rounds]), 0), payload)
-        if payload and meeting.agreed[0] and not meeting.followers:
+        behind = [
+            n for n, other in team.members.copy().items() if other.averager.is_left_behind(self)
+        ]
+        flags = sum({1 << number % SLOTS for number in (*rounds, *behind)})
+        digests = digest([[*rounds], behind]), 0
+        meeting = team.gate.meet(Point.BACKWARD_END, 0, flags, digests, payload)
+        if payload and meeting.agreed[0] and not (behind or meeting.followers):
             _finish([team.members[number] for number in rounds], meeting.payload)
         else:
             finish_rounds(team, meeting)
