@@ -48,6 +48,20 @@ def test_hooks_see_and_edit_the_sum_of_the_passes():
     compare(loop, wrap=True, grad_sync="reduce_scatter")
 
 
+@ranks(2)
+def test_new_data_reaches_a_kept_gradient_but_not_its_views():
+    def loop(job):
+        train(job, 1)
+        weight = job.module[0].weight
+        kept = [weight.grad, weight.grad.detach(), weight.grad.view(-1)]
+        with job.no_sync():  # which puts a plain tensor in p.grad
+            job.backward(job.loss(1))
+        weight.grad.data = weight.grad + 1
+        return [tensor.clone() for tensor in kept]
+
+    compare(loop)
+
+
 @ranks(2, simulated=True)
 def test_a_gradient_assigned_as_data():
     def between(job, step):

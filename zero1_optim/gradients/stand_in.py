@@ -20,8 +20,9 @@ aten = torch.ops.aten
 
 
 class ShardedGradient(Tensor):
-    __slots__ = ("gradient",)
+    __slots__ = ("gradient", "is_alias")
     gradient: Gradient
+    is_alias: bool  # whether it was made from another, as by detach()
 
     __torch_function__ = _torch.disabled_torch_function
 
@@ -53,7 +54,8 @@ class ShardedGradient(Tensor):
             return
         gradient.store.spares.pop(gradient.param, None)
         self.gradient = Gradient(gradient.store, gradient.param)  # aliases keep the old one
-        self.gradient.full = plain(tensor).detach()
+        self.is_alias = False
+        self.gradient.fill(plain(tensor).detach())
         param = gradient.store.layout.params.locals[gradient.param]
         same = (tensor.dtype, tensor.device, tensor.shape) == (self.dtype, self.device, self.shape)
         if param.grad is self and not same:
@@ -92,7 +94,9 @@ def _give_memory(tensor: Tensor) -> Tensor:
     return plain(tensor)
 
 
-def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = None) -> Any:
+def stand_in(
+    gradient: Gradient, like: Tensor, shape: Sequence[int] | None = None, is_alias: bool = False
+) -> Any:
     strides = None
     if shape is None and not like.is_contiguous():
         strides = torch.empty_like(like, device="meta").stride()
@@ -104,7 +108,7 @@ def stand_in(gradient: Gradient, like: Tensor, shape: Sequence[int] | None = Non
         device=like.device,
     )
     _torch.forbid_data_pointer(tensor)  # C++ that asks for it gets an error, not a null pointer
-    tensor.gradient = gradient
+    tensor.gradient, tensor.is_alias = gradient, is_alias
     return tensor
 
 
@@ -157,7 +161,7 @@ def plain(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, ShardedGradient):
         return tensor
     fetch([tensor])
-    full = tensor.gradient.full
+    full = tensor.gradient.alias if tensor.is_alias else tensor.gradient.full
     assert full is not None
     return full if full.shape == tensor.shape else full.view(tensor.shape)
 
@@ -277,14 +281,14 @@ def _norms(gradients: Sequence[Gradient], dtypes: Sequence[torch.dtype]) -> list
 
 
 def _alias(func: Any, tensor: ShardedGradient) -> Any:
-    return stand_in(tensor.gradient, tensor) if unfetched(tensor) else NotImplemented
+    return stand_in(tensor.gradient, tensor, is_alias=True) if unfetched(tensor) else NotImplemented
 
 
 def _view(func: Any, tensor: ShardedGradient, shape: Sequence[int]) -> Any:
     if not (unfetched(tensor) and tensor.is_contiguous()):
         return NotImplemented
     resolved = torch.empty(tensor.shape, device="meta").view(shape).shape
-    return stand_in(tensor.gradient, tensor, resolved)
+    return stand_in(tensor.gradient, tensor, resolved, is_alias=True)
 
 
 def _norm(

@@ -37,7 +37,7 @@ UNFINISHED = (
 class Gradient:
     """One parameter's averaged gradient as this rank sees it: the shards, times a factor."""
 
-    __slots__ = ("store", "param", "factor", "zero", "full", "unfinished", "__weakref__")
+    __slots__ = ("store", "param", "factor", "zero", "full", "alias", "unfinished", "__weakref__")
 
     def __init__(self, store: "GradientStore", param: int, factor: Factor = 1.0) -> None:
         self.store, self.param, self.factor = store, param, factor
@@ -45,6 +45,10 @@ class Gradient:
         self.full: Tensor | None = None  # once fetched, this is the gradient
         self.unfinished = False
         store.issued.append(weakref.ref(self))
+
+    def fill(self, full: Tensor) -> None:
+        """``full`` may become ``p.grad``. Assigning to its ``.data`` must not reach its views."""
+        self.alias, self.full = full.detach(), full
 
 
 class GradientStore:
@@ -175,7 +179,7 @@ class GradientStore:
                     raise RuntimeError(f"the gradient of {label} {UNFINISHED}")
                 self.spares.pop(gradient.param, None)  # it would keep the whole gradient alive
                 if gradient.zero:
-                    gradient.full = self._blank(gradient.param).zero_()
+                    gradient.fill(self._blank(gradient.param).zero_())
                     continue
                 batch.append(gradient)
                 nbytes += 4 * self.layout.plan.numels[gradient.param]
@@ -221,7 +225,7 @@ class GradientStore:
                 parts[p.rank][p.param].narrow(0, p.part_offset, p.stop - p.start).to(full.device)
                 for p in pieces[gradient.param]
             ]
-            gradient.full = full.copy_(torch.cat(blocks).mul_(gradient.factor).view(full.shape))
+            gradient.fill(full.copy_(torch.cat(blocks).mul_(gradient.factor).view(full.shape)))
 
     def _read(self, params: list[int]) -> dict[int, Tensor]:
         return {param: self.parts[param] for param in params}
