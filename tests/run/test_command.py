@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.harness import free_port
 from tests.programs import Program
 from tests.reference import assert_same
 from zero1_optim.__main__ import main
@@ -127,6 +128,19 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="counts bytes through
 def test_ranks_that_the_script_spawns_are_sharded(tmp_path):
     for result in train(PYTHON, "ddp_loop.py", tmp_path, True, "out"):
         assert (result["state"], result["traffic"]) == pytest.approx((0.5, 1), abs=0.02)
+
+
+@slow
+@linux
+def test_in_front_of_accelerate_launch(tmp_path):
+    words = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port"
+    launcher = [*PYTHON, *RUN, *words.split(), free_port(), "--main_process_ip", "127.0.0.1"]
+    script = SCRIPTS / "accelerate_loop.py"
+    status, output = execute([*launcher, script, "out"], tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert status == 0 and re.findall(r"zero1_optim: (\w+ \w+)", output) == ["sharded AdamW"], (
+        output
+    )
+    assert torch.load(tmp_path / "out/result1.pt")["state"] == pytest.approx(0.5, abs=0.01)
 
 
 @slow
