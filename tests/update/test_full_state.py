@@ -110,6 +110,8 @@ def test_indexing_and_reducing_a_part_warn_once():
         lambda v: torch.max(v.detach().cpu(), 0),
         lambda v: v.index_fill_(0, torch.tensor([0]), 0),
         lambda v: torch._foreach_norm([v]),
+        lambda v: torch.cat([v.flatten(), v]).sum(),
+        lambda v: torch._foreach_abs([v, v])[1].sum(),
     ]
     for use in uses:
         registry.warned_of_partial_state = False
@@ -204,6 +206,40 @@ def test_all_ranks_save_after_edits_that_only_the_owner_sees():
         optimizers[1].state.pop(params[3], None)
         between()
         assert [[*optimizer.state_dict()["state"]] for optimizer in optimizers] == [[1], [0]]
+
+
+@ranks(2)
+def test_edits_through_held_entries_are_not_dated_before_a_barrier():
+    for keep_old in (False, True):
+        job = compare(optimizer=SGD())
+        entries = [entry for entry in job.opt.state.values() if entry]
+        zeros = [torch.zeros(entry["momentum_buffer"].shape) for entry in entries]
+        old = moments(job) * keep_old
+        dist.barrier()
+        if rank() == 0:  # the peer is ahead
+            time.sleep(0.3)
+            with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
+                job.opt.state_dict()
+        for entry, tensor in zip(entries, zeros):
+            entry["momentum_buffer"] = tensor
+        dist.barrier()
+        del old
+
+
+@ranks(2)
+def test_a_peer_that_has_sent_a_message_is_still_waited_for():
+    job, message = compare(optimizer=SGD()), torch.ones(1, device="cpu")
+    held = moments(job)
+    if rank():
+        sending = dist.isend(message, 0)
+        time.sleep(2.5)
+    for tensor in held:
+        tensor.zero_()
+    if rank():
+        sending.wait()
+    else:
+        assert not any(e["momentum_buffer"].any() for e in job.opt.state_dict()["state"].values())
+        dist.recv(message, 1)
 
 
 @ranks(2)

@@ -6,10 +6,13 @@ From then on its tensors are marked between steps, and edits are counted, so tha
 """
 
 import contextlib
+import functools
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _torch
@@ -31,12 +34,12 @@ class _Edits(NamedTuple):
     total: int
     used_at: int  # its `Monitor.progress` when it last used the state
     progress: int
-    reading: bool  # whether it is in state_dict() too
+    reading: bool  # whether it is in some optimizer's state_dict() too
     blocked: bool = False  # whether it has gone on and waits for the rank that asks
 
     def has_passed(self, other: "_Edits") -> bool:
-        """Whether it has reached a collective that came after all the other's edits."""
-        return 0 <= other.used_at < self.progress
+        """Whether it is reading, after a collective that came after all the other's edits."""
+        return self.reading and 0 <= other.used_at < min(self.progress, other.progress)
 
 
 class Exposure:
@@ -46,10 +49,11 @@ class Exposure:
         self._state, self._reading = state, False
         self._changes_begun = self._changes = 0
         self._before: dict[tuple[int, Any], tuple[int, int]] | None = None  # until it is marked
+        self._lives: dict[int, weakref.ref[Any]] = {}  # each marked tensor's storage, by its id()
         self._used_at = -1  # negative if nobody has asked since the last joint change
 
     def note_use(self) -> None:
-        """No edit comes after the latest call of this."""
+        """No edit comes after the latest call of this, except as `_edits` finds."""
         if self.channel is not None:
             self._used_at = self.channel.monitor.progress()
             self.channel.copier.note_queued()
@@ -57,6 +61,7 @@ class Exposure:
     def unmark(self) -> None:
         """Before the optimizer itself works on the state."""
         self._changes_begun += 1
+        self._lives = {}
         for entry in self._entries().values() if self.begun else ():
             for value in entry.values():
                 if isinstance(value, Watched):
@@ -67,10 +72,15 @@ class Exposure:
         if self.begun and layout.plan.world_size > 1:
             self._before, self._used_at = self._snapshot(), -1
             registry.exposures.add(self)
+            dropped = functools.partial(_note_drop, weakref.ref(self))
             for key, entry in self._entries().items():
                 part = layout.split_shapes.get(key)
-                for value in entry.values():
-                    if type(value) is Tensor and value.dim():
+                for value in (value for value in entry.values() if type(value) is Tensor):
+                    if (
+                        value.layout is torch.strided
+                    ):  # swap_tensors refuses a tensor with a weakref
+                        self._lives[id(value)] = weakref.ref(value.untyped_storage(), dropped)
+                    if value.dim():
                         value.__class__ = Partial if value.shape == part else Watched
         self._changes = self._changes_begun
 
@@ -87,9 +97,9 @@ class Exposure:
     def same_edits(self) -> Iterator[None]:
         """Raises unless the peers' state, as it is read inside, has had this rank's edits."""
         assert self.channel is not None
-        topology, mine = self.channel.topology, self._edits()
-        self._reading = True
+        topology, self._reading = self.channel.topology, True
         try:
+            mine = self._edits()
             before = {r: self._settled(r, mine) for r in topology.sharing if r != topology.rank}
             yield
         finally:
@@ -113,7 +123,7 @@ class Exposure:
             behind = theirs.most < mine.most and not theirs.has_passed(mine)
             limit = _CATCH_UP_SECONDS if late or behind else _SETTLE_SECONDS
             untouched = mine.used_at < 0 and not mine.most
-            beside = theirs.reading and (theirs.most >= mine.most or theirs.has_passed(mine))
+            beside = theirs.reading and not behind
             settled = not late and (untouched or beside or theirs.blocked)
             if settled or time.monotonic() > start + limit:
                 return theirs
@@ -127,13 +137,17 @@ class Exposure:
     def _edits(self) -> _Edits:
         changes, marked = self._changes, self._before
         before, now = ({}, {}) if marked is None else (marked, self._snapshot())
-        counts = [1] * len(before.keys() - now.keys())
-        for key, (identity, version) in now.items():
-            was, since = before.get(key, (0, 0))
+        counts, untimed, lives = [], False, self._lives
+        for key in before | now:
+            (was, since), (identity, version) = before.get(key, (0, 0)), now.get(key, (0, 0))
             counts.append(version - since if identity == was else 1)
+            # A write to an entry's dict is noted only if it frees the old tensor.
+            untimed |= identity != was and (was not in lives or lives[was]() is not None)
         assert self.channel is not None
-        most, progress = max(counts, default=0), self.channel.monitor.progress()
-        return _Edits(changes, most, sum(counts), self._used_at, progress, self._reading)
+        progress = self.channel.monitor.progress()
+        used_at = progress if untimed else self._used_at
+        reading = any(each._reading for each in (self, *registry.exposures))
+        return _Edits(changes, max(counts, default=0), sum(counts), used_at, progress, reading)
 
     def _entries(self) -> dict[int, State]:
         return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}
@@ -145,3 +159,8 @@ class Exposure:
                 for key, entry in self._entries().items()
                 for name, value in list(entry.items())
             }
+
+
+def _note_drop(exposure: "weakref.ref[Exposure]", storage: Any) -> None:
+    if (alive := exposure()) is not None:
+        alive.note_use()

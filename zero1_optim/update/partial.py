@@ -35,16 +35,21 @@ class Watched(Tensor):
             result = args[0].detach() if func == _DATA else func(*args, **(kwargs or {}))
             for exposure in list(registry.exposures):
                 exposure.note_use()
-            held = next((arg for arg in args if type(arg) is cls), None)
-            first = result[0] if isinstance(result, tuple) and result else result
+            given = [t for arg in args for t in (arg if isinstance(arg, list | tuple) else [arg])]
+            held = next((arg for arg in given if type(arg) is cls), None)
+            first = result[0] if isinstance(result, list | tuple) and result else result
             made = held is not None and type(first) is Tensor and not name.startswith("new")
-            shrunk = made and held is not None and first.numel() < held.numel()
+            batched = name.startswith("foreach")  # whose results pair up with the first list
+            source = given[0] if batched else held
+            shrunk = made and source is not None and first.numel() < source.numel()
             everything = name in ("getitem", "setitem") and _is_everything(args[1], held)
             if (shrunk or name in _BY_POSITION) and not everything:
                 if cls is Partial:
                     _warn(name)
-            elif made and first is result and not any(result is arg for arg in args):
-                result.__class__ = cls
+            elif made and (batched or first is result):
+                old = set(map(id, given))
+                for new in (t for t in (result if batched else [result]) if id(t) not in old):
+                    new.__class__ = cls
         return result
 
 
