@@ -24,6 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Kernels over lists of tensors.
 
 foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
+foreach_div_: Any = torch._foreach_div_
 foreach_copy_: Any = torch._foreach_copy_
 foreach_norm: Any = torch._foreach_norm
 flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
@@ -143,6 +144,11 @@ def queue_callback(callback: Callable[[], None]) -> None:
 
 def running_node() -> Any:
     return torch._C._current_autograd_node()  # type: ignore[attr-defined]
+
+
+def keeps_graph() -> bool:
+    """The running backward pass's ``retain_graph``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def running_task() -> int:

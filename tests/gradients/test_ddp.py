@@ -238,3 +238,56 @@ def test_sparse_gradients():
     with pytest.raises(RuntimeError, match=r"\(weight\) has a sparse gradient.*sparse=False"):
         model(torch.tensor([1])).sum().backward()
     del optimizer
+
+
+@cpu_only
+@ranks(2)
+def test_ddp_keeps_averaging_sparse_gradients():
+    def loop(job):
+        for step in range(3):
+            job.opt.zero_grad()
+            job.model(torch.tensor([step, 30 + rank()])).square().sum().backward()
+            job.opt.step()
+
+    with pytest.warns(UserWarning, match="keeps averaging.*sparse"):
+        embedding = functools.partial(nn.Embedding, 50, 6, sparse=True)
+        compare(loop, embedding, SGD(weight_decay=0), wrap=True, grad_sync="reduce_scatter")
+
+
+@MODES
+@ranks(2, simulated=True)
+def test_a_pass_through_the_bare_module_is_local(grad_sync):
+    """As for per-sample gradients, or the ascent of sharpness-aware minimization."""
+
+    def loop(job):
+        seen = []
+        for step in range(3):
+            for _ in range(1 + rank()):
+                job.module(batch(step + 9)).square().mean().backward()
+                seen.append([param.grad.clone() for param in job.module.parameters()])
+                job.opt.zero_grad()
+            job.loss(step).backward()
+            clip(job)
+            job.opt.step()
+            job.opt.zero_grad()
+        return seen
+
+    compare(loop, wrap=True, grad_sync=grad_sync)
+
+
+@ranks(2)
+def test_every_pass_through_the_wrappers_graphs_is_averaged():
+    """DDP would average only the first, and its replicas would drift apart."""
+
+    def loop(job):
+        model = DDP(job.module) if job.sharded else job.module
+        for step in range(3):
+            first, second = (model(batch(step + shift)) for shift in (0, 9))
+            job.backward(first.mean(), retain_graph=True)
+            job.backward(second.square().mean())
+            job.backward(first.square().mean())
+            clip(job)
+            job.opt.step()
+            job.opt.zero_grad()
+
+    compare(loop, grad_sync="reduce_scatter")

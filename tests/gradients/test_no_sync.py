@@ -6,11 +6,13 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from tests.accumulation import LocalPass
-from tests.gradients.loops import Loop, Setup
+from tests.gradients.loops import Chain, Loop, Setup, Term
 from tests.harness import ranks
 from tests.reference import assert_same, clip, compare, rank
+from zero1_optim import ShardedOptimizer
 
 STEPS = 3
 MODES = pytest.mark.parametrize("grad_sync", ["reduce_scatter", "all_reduce"])
@@ -157,3 +159,25 @@ def test_another_wrappers_pass_leaves_local_gradients_alone():
     local = [param.grad.clone() for param in jobs[0].module.parameters()]
     synced(jobs[1], 0)
     assert_same([param.grad for param in jobs[0].module.parameters()], local, 0)
+
+
+@ranks(2)
+def test_an_optimizer_that_is_missed_is_averaged_by_wrapper():
+    """It holds a frozen part of the wrapper that averages, and all of one that does not."""
+
+    def run(make):
+        torch.manual_seed(0)
+        shared, other = Chain(Term((3,), False) for _ in range(2)), Chain([Term((3,), False)])
+        models = [DDP(module, find_unused_parameters=True) for module in (shared, other)]
+        missed = [shared[1].weight, other[0].weight]
+        optimizers = [make(params, lr=0.1) for params in ([shared[0].weight], missed)]
+        x = torch.tensor(1.0 + rank())
+        with models[0].no_sync(), models[1].no_sync():
+            (models[0](x, [0, 1]) + models[1](x, [0])).backward()
+        for param in missed:
+            param.requires_grad_(False)
+        models[0](x, [0]).backward()
+        return [param.grad.clone() for param in missed], len(optimizers)
+
+    ours = functools.partial(ShardedOptimizer, torch.optim.SGD, grad_sync="reduce_scatter")
+    assert_same(run(ours), run(torch.optim.SGD))

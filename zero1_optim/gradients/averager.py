@@ -132,7 +132,7 @@ class Averager:
         self._tied.begin(self.hooks.params, self.hooks)
         if self.reducer is None and not self.no_sync:
             self.owner.prepare()
-        self._wrappers = [(w, w.intent) for w in ddp.wrappers(self.hooks.params)]
+        self._wrappers = ddp.intents(self.hooks.params)
         intents = {intent for _, intent in self._wrappers}
         ours, held = self._divide(self._wrappers)
         if ours and _torch.in_compiled_autograd():
@@ -168,21 +168,18 @@ class Averager:
         """On an accelerator, which of the parameters that we will average this pass reaches."""
         if self.reducer is None or self.params.on_cpu:
             return None, b""
-        ours, _ = self._divide([(w, w.intent) for w in ddp.wrappers(self.hooks.params)])
+        ours, _ = self._divide(ddp.intents(self.hooks.params))
         keys = [key for key in self.params.numbers if key in ours]
         return (self.reducer, self.hooks.reached(keys)) if keys else (None, b"")
 
     def _divide(self, wrappers: list[tuple[ddp.Wrapper, Intent]]) -> tuple[set[int], set[int]]:
         """The parameters that we average in this pass, and those of them that DDP may write to."""
-        intents = {intent for _, intent in wrappers}
+        intents = {intent for _, intent in wrappers} - {Intent.BARE}
         if self.no_sync or self.options.grad_sync == "external" or intents == {Intent.LOCAL}:
             return set(), set()
-        ours, held = set(self.hooks.params), set[int]()
-        for wrapper, intent in wrappers:
-            if intent is Intent.UNKNOWN:  # averaging again after DDP is harmless
-                held |= wrapper.covered
-            elif intent is not Intent.TAKEN:
-                ours -= wrapper.covered
+        ours = self.hooks.params.keys() - ddp.withheld(wrappers)
+        # DDP may average these, and averaging again after it is harmless.
+        held = set().union(*(w.covered for w, intent in wrappers if intent is Intent.UNKNOWN))
         params = self.hooks.params
         if not any(params[key].requires_grad for key in ours):
             return set(), set()
@@ -208,8 +205,8 @@ class Averager:
         if round_ is None:
             following = self.reducer.channel.following
             ours = set() if following else set(self.hooks.params)
-            for wrapper in ddp.wrappers(ours) if registry.backward else ():
-                ours -= wrapper.covered if wrapper.intent is Intent.DDP else set()
+            if registry.backward is not None:
+                ours -= ddp.withheld(ddp.intents(ours))
             round_ = self._open(ours, set(), following)
             round_.start(Pace())
         yield round_
@@ -223,10 +220,7 @@ class Averager:
         self.hooks.end_pass()
         if self.phase is not Phase.REDUCED:
             self._note(self._touched, Origin.LOCAL)
-        reached = self.reached_wrappers()
-        self._note_what_ddp_averaged(reached)
-        for wrapper, _ in reached:
-            wrapper.backward_ended()
+        self._note_what_ddp_averaged(self.reached_wrappers())
         self.phase = Phase.FAILED if self.phase is Phase.REDUCING else Phase.IDLE
         if self.round is not None:
             self.round.reducer.broken = self.round
@@ -243,13 +237,14 @@ class Averager:
         """
         if self.backward is not None or Origin.LOCAL not in self.origins.values():
             return False
-        wrappers = ddp.wrappers(params := self.hooks.params)
-        found = {pair for other in backward.participants for pair in other.reached_wrappers()}
-        reached = [pair for pair in found if pair[0] in wrappers]
+        wrappers = ddp.intents(params := self.hooks.params)
+        reached = [pair for pair in wrappers if pair[0] in backward.reached_wrappers()]
         self._note_what_ddp_averaged(reached)
-        ours, _ = self._divide(reached) if reached or not wrappers else (set(), None)
-        left = (params[key] for key in ours if self.origins.get(key) is Origin.LOCAL)
-        return any(local(param).grad is not None for param in left)
+        if self.no_sync or self.options.grad_sync == "external" or (wrappers and not reached):
+            return False
+        ours = params.keys() - ddp.withheld(wrappers)
+        left = (key for key in ours if self.origins.get(key) is Origin.LOCAL)
+        return any(local(params[key]).grad is not None for key in left)
 
     def _note_what_ddp_averaged(self, reached: list[tuple[ddp.Wrapper, Intent]]) -> None:
         for wrapper, intent in reached:

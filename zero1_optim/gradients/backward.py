@@ -42,6 +42,7 @@ class Backward:
         self._tickets: dict[Team, Ticket] = {}
         self._meetings: dict[Team, Meeting] = {}
         self._turns: dict[Team, InTurn] = {}
+        self._keeps_graph = False  # known once autograd has finished
         self._queue(self._backward_done)
 
     @classmethod
@@ -80,6 +81,10 @@ class Backward:
             if not round_.layout.traits.ordered:
                 pace = Eager(functools.partial(self.await_peers, team, True))
             round_.start(pace, none_carries)
+
+    def reached_wrappers(self) -> set[Any]:
+        """The DDP wrappers whose parameters this pass has reached."""
+        return {wrapper for each in self.participants for wrapper, _ in each.reached_wrappers()}
 
     def _enter(self, team: Team, number: int, round_: Round | None, first: int) -> Ticket:
         """The meeting shows whether the first round carries nothing, and the graphs are equal."""
@@ -120,6 +125,7 @@ class Backward:
         if node is not None:  # only a reentrant checkpoint's inner pass has ended
             self._resume_after(node)
             return
+        self._keeps_graph = _torch.keeps_graph()
         with registry.backward_lock, self._ending():
             for team in in_order(self._members):  # before DDP waits for a rank that may never come
                 self.await_peers(team)
@@ -172,6 +178,8 @@ class Backward:
 
     def _end(self) -> None:
         registry.backward = None
+        for wrapper in self.reached_wrappers():
+            wrapper.backward_ended(self._keeps_graph)
         for participant in self.participants:
             participant.backward_ended()
         self.participants.clear()

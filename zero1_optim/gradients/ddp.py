@@ -24,8 +24,9 @@ from .backward import Backward
 class Intent(enum.Enum):
     """What the next backward pass does with a wrapper's gradients."""
 
-    UNKNOWN = enum.auto()  # no forward went through the wrapper's __call__
+    UNKNOWN = enum.auto()  # a forward went around our hooks, or this is its second backward
     LOCAL = enum.auto()  # under no_sync
+    BARE = enum.auto()  # no forward went through the wrapper, so they stay local too
     DDP = enum.auto()  # the wrapper averages them
     TAKEN = enum.auto()  # it would have, but we do
 
@@ -37,7 +38,8 @@ class _Off(int):
 class Wrapper:
     def __init__(self, ddp: nn.Module) -> None:
         self.ddp: Callable[[], Any] = weakref.ref(ddp)
-        self.intent = Intent.UNKNOWN
+        self.announced = Intent.UNKNOWN  # by a forward pass, since the last backward pass
+        self.graphs = 0  # of its forward passes outside no_sync, that no backward pass has freed
         self.in_forward = False
         self.warned = False
         self._found_customised = False
@@ -47,6 +49,19 @@ class Wrapper:
             ddp.register_forward_pre_hook(_before_forward),
             ddp.register_forward_hook(_after_forward, always_call=True),
         ]
+        self.note_forwards()
+
+    def note_forwards(self) -> None:
+        """DDP's forward() sets this flag to a bool, so one that skips our hooks leaves a trace."""
+        ddp = self.ddp()
+        ddp.require_forward_param_sync = int(getattr(ddp, "require_forward_param_sync", True))
+
+    @property
+    def intent(self) -> Intent:
+        """A pass through the bare module is local under DDP, as for per-sample gradients."""
+        unseen = getattr(self.ddp(), "require_forward_param_sync", None) is True
+        bare = self.announced is Intent.UNKNOWN and not (self.graphs or unseen)
+        return Intent.BARE if bare else self.announced
 
     @cached_property
     def covered(self) -> frozenset[int]:
@@ -55,6 +70,12 @@ class Wrapper:
     @cached_property
     def ignored(self) -> frozenset[int]:
         return frozenset(map(id, _torch.ddp_ignored_parameters(self.ddp()))) - self.covered
+
+    @cached_property
+    def sparse(self) -> bool:
+        kinds = nn.Embedding, nn.EmbeddingBag
+        tables = (m for m in self.ddp().module.modules() if isinstance(m, kinds))
+        return any(table.sparse and id(table.weight) in self.covered for table in tables)
 
     @cached_property
     def ranks(self) -> list[int]:
@@ -79,6 +100,8 @@ class Wrapper:
         """Why the reduction must stay with DDP, given the parameters that optimizers would take."""
         if not self.covered <= taking:
             return "it also averages parameters that no such optimizer holds"
+        if self.sparse:
+            return "it has a layer with sparse gradients"
         if self._customised:
             return "it has a communication hook, a static graph or a delayed reduction"
         return "it is under Join" if self.joining else None
@@ -89,12 +112,17 @@ class Wrapper:
         if ddp is not None and isinstance(ddp.require_backward_grad_sync, _Off):
             ddp.require_backward_grad_sync = True
             ddp.require_forward_param_sync = True  # it goes on sharing its buffers
+        if ddp is not None:
+            self.note_forwards()
 
-    def backward_ended(self) -> None:
-        self.own_passes += self.intent is Intent.DDP
+    def backward_ended(self, kept_graph: bool) -> None:
+        if self.intent not in (Intent.LOCAL, Intent.BARE) and self.ddp() is not None:
+            self.graphs = max(self.graphs, 1) - (not kept_graph)
+            self.note_forwards()
+        self.own_passes += self.announced is Intent.DDP
         # Lightning's manual optimization runs several backward passes inside one forward.
-        if self.intent is not Intent.LOCAL and not self.in_forward:
-            self.intent = Intent.UNKNOWN
+        if self.announced is not Intent.LOCAL and not self.in_forward:
+            self.announced = Intent.UNKNOWN
 
     def free_buckets(self) -> None:
         ddp = self.ddp()
@@ -146,6 +174,17 @@ def _built(ddp: nn.Module) -> None:
 
 
 _torch.on_ddp_reducer_made(_built)
+
+
+def withheld(wrappers: list[tuple[Wrapper, Intent]]) -> set[int]:
+    """The parameters, by id(), that DDP averages itself in this pass, or leaves local."""
+
+    def covered(*intents: Intent) -> set[int]:
+        return set().union(*(w.covered for w, intent in wrappers if intent in intents))
+
+    # A module that was wrapped anew may still be in its old wrapper.
+    local = covered(Intent.LOCAL, Intent.BARE)
+    return covered(Intent.DDP) | (local and local - covered(Intent.TAKEN, Intent.UNKNOWN))
 
 
 def taken_over() -> set[int]:
@@ -202,6 +241,10 @@ def wrappers(params: Iterable[int]) -> list[Wrapper]:
     ]
 
 
+def intents(params: Iterable[int]) -> list[tuple[Wrapper, Intent]]:
+    return [(wrapper, wrapper.intent) for wrapper in wrappers(params)]
+
+
 def _notice(module: nn.Module) -> None:
     if isinstance(module, DistributedDataParallel) and module not in registry.wrappers:
         registry.wrappers[module] = Wrapper(module)
@@ -217,7 +260,9 @@ def _before_forward(ddp: Any, args: Any) -> None:
     if wrapper is None:
         return
     if wrapper.in_forward:  # Ctrl-C skips the hook after forward, and a copy has our hooks twice
-        wrapper.intent = Intent.UNKNOWN if wrapper.intent is Intent.TAKEN else wrapper.intent
+        wrapper.announced = (
+            Intent.UNKNOWN if wrapper.announced is Intent.TAKEN else wrapper.announced
+        )
     wrapper.leave_forward()
     if not torch.is_grad_enabled():
         return
@@ -225,15 +270,16 @@ def _before_forward(ddp: Any, args: Any) -> None:
     taking = taken_over()
     wanted = not wrapper.covered.isdisjoint(taking)
     obstacle = wrapper.obstacle(taking) if wanted else None
-    wrapper.idle = wanted and not obstacle and wrapper.intent is not Intent.DDP
+    wrapper.idle = wanted and not obstacle and wrapper.announced is not Intent.DDP
     if wrapper.idle and ddp.require_backward_grad_sync:
         wrapper.free_buckets()
     elif wrapper.own_passes == _torch.ddp_rebuilds_after(ddp) and not wrapper.joining:
         _meet_before_rebuild(wrapper)
     if not ddp.require_backward_grad_sync:
-        if wrapper.intent is Intent.UNKNOWN:  # no_sync does not undo an earlier forward
-            wrapper.intent = Intent.LOCAL
+        if wrapper.announced is Intent.UNKNOWN:  # no_sync does not undo an earlier forward
+            wrapper.announced = Intent.LOCAL
         return
+    wrapper.graphs = 1 + wrapper.graphs * (wrapper.announced in (Intent.DDP, Intent.TAKEN))
     if obstacle and not wrapper.warned:
         wrapper.warned = True
         warnings.warn(
@@ -241,10 +287,10 @@ def _before_forward(ddp: Any, args: Any) -> None:
             stacklevel=2,
         )
     if wrapper.idle:
-        wrapper.intent = Intent.TAKEN
+        wrapper.announced = Intent.TAKEN
         ddp.require_backward_grad_sync = _Off()  # as under no_sync: its reducer stays idle
     else:
-        wrapper.intent = Intent.DDP
+        wrapper.announced = Intent.DDP
 
 
 @_torch.never_compile
