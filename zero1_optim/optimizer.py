@@ -19,6 +19,7 @@ from torch.optim.optimizer import ParamsT
 from . import _torch
 from ._registry import registry
 from .comm.gate import Point
+from .engine import loss_scale
 from .engine.engine import Engine
 from .engine.full_state import full_state
 from .engine.interruptions import check_not_stepping
@@ -132,6 +133,8 @@ class ShardedOptimizer(Optimizer, Joinable):
         @_torch.only_inline
         def __getattr__(self, name: str) -> Any:
             """A public method of ``base_cls``, such as ``eval``. All ranks call it."""
+            if name == _torch.UNSCALES_ITSELF and hasattr(self, "_engine"):
+                return loss_scale.handles_scale(self._engine)
             known = not name.startswith("_") and hasattr(self, "_engine")
             if known and (method := find_method(self._engine, name)):
                 return method
@@ -173,7 +176,8 @@ class ShardedOptimizer(Optimizer, Joinable):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._engine.step(kw)
+        if loss_scale.unscale(self._engine, vars(self)):
+            self._engine.step(kw)
         return loss
 
     @_torch.never_compile

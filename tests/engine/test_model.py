@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tests.harness import init_group, ranks, run
+from tests.harness import cpu_only, init_group, ranks, run
 from tests.reference import ADAMW, SGD, Job, assert_same, batch, clip, compare, mlp, rank, train
 from zero1_optim import ShardedAdamW
 
@@ -87,6 +87,25 @@ def test_several_ranks_without_a_process_group_are_an_error():
         del optimizer
 
     run(1, body, backend=None)
+
+
+class ThroughData(torch.optim.SGD):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.data -= 0.1 * param.grad
+
+
+@cpu_only
+@ranks(2)
+def test_a_graph_outlives_a_step_that_autograd_misses():
+    def loop(job):
+        kept = job.loss(0)
+        train(job, 2)
+        job.backward(kept)
+        return clip(job)
+
+    compare(loop, optimizer={"cls": ThroughData})
+    compare(loop, optimizer=ADAMW(fused=True))
 
 
 @ranks(2)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.harness import ranks
-from tests.reference import batch, clip, compare, count_fetches, rank, size, train
+from tests.reference import ADAMW, batch, clip, compare, count_fetches, rank, size, train
 from zero1_optim.comm.transport.pairwise import Pairwise
 from zero1_optim.gradients.store import GradientStore
 
@@ -271,6 +271,30 @@ def test_grad_scaler_with_an_overflow_on_one_rank(setup, scale):
     fetched = count_fetches()
     compare(loop, **setup)
     assert not fetched
+
+
+@SETUPS
+@ranks(1, 2)
+def test_grad_scaler_calls_a_fused_step_after_an_overflow_too(setup):
+    """Accelerate and Trainer advance the scheduler if it does."""
+
+    def loop(job):
+        scaler, calls = torch.amp.GradScaler(batch(0).device.type, 1024.0), []
+        job.opt.register_step_post_hook(lambda *args: calls.append(scaler.get_scale()))
+        for step in range(6):
+            job.opt.zero_grad()
+            overflow = step in (0, 3) and rank() == 0
+            job.backward(scaler.scale(job.loss(step) * (math.inf if overflow else 1)))
+            if step % 2:
+                scaler.unscale_(job.opt)
+                clip(job)
+            scaler.step(job.opt)
+            scaler.update()
+        assert len(calls) == 6
+        return calls
+
+    job = compare(loop, optimizer=ADAMW(fused=True), **setup)
+    assert not job.opt._step_supports_amp_scaling, "Lightning would refuse to clip"
 
 
 @ranks(2)

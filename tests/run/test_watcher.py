@@ -90,7 +90,8 @@ def accumulating_with_a_scaler():
     model = DDP(mlp())
     optimizer = adamw(model.parameters(), fused=True)
     optimizer.step = functools.partial(optimizer.step)
-    scaler = torch.amp.GradScaler(batch(0).device.type, 1024.0)
+    scaler, calls = torch.amp.GradScaler(batch(0).device.type, 1024.0), []
+    optimizer.register_step_post_hook(lambda *args: calls.append(1))
     for step in range(4):
         with model.no_sync():
             scaler.scale(model(batch(step + 9)).square().mean()).backward()
@@ -102,7 +103,15 @@ def accumulating_with_a_scaler():
         optimizer.zero_grad()
         first = local if step == 0 else first  # noqa: F821
     values, sharded = outcome(model, optimizer)
-    return [values, first, scaler.get_scale()], sharded
+    return [values, first, scaler.get_scale(), calls], sharded
+
+
+def reset_by_its_constructor():
+    model = DDP(mlp())
+    optimizer = adamw(model.parameters())
+    train(model, optimizer)
+    optimizer.__init__(model.parameters(), lr=0.02, eps=0.1)
+    return train(model, optimizer)
 
 
 def with_a_closure():
@@ -268,6 +277,7 @@ def test_loops_give_the_same_result_sharded():
     loops = [
         optimizer_first,
         resumed,
+        reset_by_its_constructor,
         with_a_closure,
         two_optimizers_in_one_wrapper,
         one_optimizer_over_two_wrappers,
@@ -549,3 +559,12 @@ def test_lightnings_manual_optimization():
     actual = fit(UNUSED, Adversaries)
     assert all(isinstance(optimizer, ShardedOptimizer) for optimizer in actual.optimizers)
     assert_same_fit(actual, expected, tol=1e-5)
+
+
+@ranks(2)
+def test_a_new_group_that_ddp_does_not_cover_warns():
+    watcher.start({}, None)
+    model = DDP(mlp())
+    train(model, optimizer := adamw(model.parameters()))
+    with pytest.warns(UserWarning, match="first rank's values.*optimizer of their own"):
+        optimizer.add_param_group({"params": nn.Parameter(torch.ones(3) * rank())})

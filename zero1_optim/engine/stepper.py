@@ -16,6 +16,7 @@ from ..layout.parameters import Layout
 from ..layout.plan import Bucket
 from ..overlap import Overlap
 from ..update.gather import Gather
+from ..update.inner import InnerClass
 from ..update.local_state import LocalState
 from ..update.updater import Updater
 from . import agreement, join
@@ -35,7 +36,7 @@ def step_alone(layout: Layout, updater: Updater) -> None:
     ):
         pass
     gather.finish_all()
-    _mark_written(layout, gradients.stepping)
+    _mark_written(layout, gradients.stepping, updater.inner_class)
 
 
 def _waves(layout: Layout, order: Sequence[int], stepping: list[bool]) -> Iterator[list[Bucket]]:
@@ -46,10 +47,17 @@ def _waves(layout: Layout, order: Sequence[int], stepping: list[bool]) -> Iterat
     return layout.waves(needed, limit)
 
 
-def _mark_written(layout: Layout, stepping: list[bool]) -> None:
-    """Makes a backward through the old weights raise, as it does after a plain step."""
-    stepped = [param for param, on in zip(layout.params.tensors, stepping) if on]
-    torch.autograd.graph.increment_version(stepped)
+def _mark_written(
+    layout: Layout, stepping: list[bool], inner_class: InnerClass, arriving: bool = False
+) -> None:
+    """Makes a backward through the old weights raise, if it does after a plain step.
+
+    Old GAN loops rely on the steps that autograd misses: fused ones, and writes to ``p.data``.
+    """
+    params, unseen = layout.params, inner_class.writes_unseen
+    seen = [arriving or not (unseen or group.get("fused")) for group in params.groups]
+    triples = zip(params.tensors, stepping, params.group_of)
+    torch.autograd.graph.increment_version([p for p, on, group in triples if on and seen[group]])
 
 
 class Stepper:
@@ -153,7 +161,7 @@ class Stepper:
         with self._channel.monitor.together(Point.STEP.value), torch.no_grad():
             with self._alike(), self._local.changing(), _torch.phase("update"):
                 self._update_and_send(gradients, gather, overlap)
-            _mark_written(layout, gradients.stepping)
+            _mark_written(layout, gradients.stepping, self._local.inner_class, overlap)
             self._edits.note_step()
             if overlap:
                 self._overlap.leave_under_way(layout.params, gather)

@@ -7,12 +7,14 @@ reports the old one as ``__class__``, which is what ``isinstance`` and pickle as
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
 from .. import _torch
+from ..gradients import ddp
 from ..optimizer import ShardedOptimizer
 from ..update.inner import STANDARD_ATTRIBUTES
 
@@ -26,6 +28,15 @@ class InPlace(ShardedOptimizer):
     def __new__(cls, *args: Any, **kw: Any) -> Any:
         """``type(optimizer)(...)`` builds what it did before."""
         return cls._plain_cls(*args, **kw)
+
+    def __init__(self, *args: Any, **kw: Any) -> None:
+        """Some scripts reset an optimizer by calling this again."""
+        options, after_step, cls = vars(self._engine.options), self._after_step, self._plain_cls
+        self.close()
+        del self._engine, self._built
+        vars(object)["__class__"].__set__(self, cls)
+        cls.__init__(self, *args, **kw)
+        shard_in_place(self, options, after_step)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -43,6 +54,19 @@ class InPlace(ShardedOptimizer):
         result = super().step(*args, **kw)
         self._after_step(self)
         return result
+
+    @_torch.never_compile
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        added = set(map(id, self.param_groups[-1]["params"]))
+        if added.difference(*(wrapper.covered for wrapper in ddp.wrappers(added))):
+            warnings.warn(
+                "add_param_group() was given tensors that no DistributedDataParallel wrapper "
+                "averages. As the optimizer is sharded, they now have the first rank's values, and "
+                "their gradients are averaged. If each rank should train its own, give them an "
+                "optimizer of their own",
+                stacklevel=4,
+            )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_plain().__reduce_ex__(protocol)

@@ -17,7 +17,7 @@ from .updater import Updater
 class Elementwise(Updater):
     def _build(self) -> Optimizer:
         self._stretches = {n: self._make_runs(n, slots) for n, slots in self._by_bucket.items()}
-        return self._inner_class.build(self._grouped(self._slots))
+        return self.inner_class.build(self._grouped(self._slots))
 
     def update(self, buckets: list[Bucket], source: Source, gather: Gather) -> None:
         """Updates what this step has not yet in some buckets."""

@@ -64,6 +64,8 @@ class InnerClass:
         self.given: Groups = []  # each group's options as the user wrote them
         self.defaults: dict[str, Any] = {}  # as the class resolves them
         self.writes_idle = False  # whether its step may change a parameter that has no gradient
+        self.writes_unseen = False  # whether autograd misses its updates
+        self.unscales = False  # whether its step takes GradScaler's scale, as fused ones do
         self.needs_hessian = False  # whether its step must be given what it would get by autograd
         registry.optimizer_packages |= packages.packages_of(cls)
         self._signature = inspect.signature(cls.__init__).parameters
@@ -214,6 +216,7 @@ class InnerClass:
                 if repeats_closure:
                     raise self._refusal(Needs.CLOSURE)
                 self.writes_idle |= writes_idle
+                self.writes_unseen |= probe.writes_unseen()
         return list(probes.values())
 
     def _refusal(self, needs: Needs, setting: str | None = None) -> ValueError:
@@ -333,6 +336,7 @@ def resolve_options(inner_class: InnerClass, groups: Groups, first: int) -> dict
     for group, resolved in zip(groups[first:], sketch.param_groups[first:]):
         group.update(hyperparameters(resolved))
     inner_class.defaults = dict(sketch.defaults)
+    inner_class.unscales = getattr(sketch, _torch.UNSCALES_ITSELF, False)
     return sketch.defaults
 
 

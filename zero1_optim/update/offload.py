@@ -95,7 +95,7 @@ class OffloadedElementwise(_Staging, Elementwise):
         self._bring_state_home()
         self._host_weights.clear()  # of a step that raised
         # The fused kernel is several times faster on a CPU than torch's default there.
-        fusable = self._inner_class.cls in (torch.optim.Adam, torch.optim.AdamW) and all(
+        fusable = self.inner_class.cls in (torch.optim.Adam, torch.optim.AdamW) and all(
             dtype.is_floating_point for dtype in set(self._params.dtypes)
         )
         for group in self._groups:

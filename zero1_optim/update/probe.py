@@ -45,6 +45,7 @@ class _Run(NamedTuple):
     start: Tensor  # the same, when it had its last gradient or else before the first step
     calls: int  # of the closure
     optimizer: Optimizer
+    writes: int  # those to the middle tensor that autograd has seen
 
     @property
     def numbers(self) -> str:
@@ -115,6 +116,10 @@ class Probe:
         run = idle or self._try(self._data, closure=True)
         return bool(run and run.calls > _STEPS), bool(idle and not _same(idle.weights, idle.start))
 
+    def writes_unseen(self) -> bool:
+        """Whether autograd misses its updates, as it does those of ``p.data``."""
+        return self._plain is not None and not self._plain.writes
+
     def is_elementwise(self) -> bool:
         half = self._data.clone()
         half[1, :, 4:] *= -self._growth
@@ -159,7 +164,7 @@ class Probe:
                 start = middle.detach().clone() if index == _IDLE_FROM else start
                 middle.grad = None
             step(optimizer, **({"closure": evaluate} if takes else {}))
-        return _Run(middle.detach(), start, calls, optimizer)
+        return _Run(middle.detach(), start, calls, optimizer, _torch.version(middle))
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

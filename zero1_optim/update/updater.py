@@ -40,7 +40,7 @@ class Updater:
         state: State,
         channel: Channel | None,
     ) -> None:
-        self._inner_class, self._channel = inner_class, channel
+        self.inner_class, self._channel = inner_class, channel
         self._update_dtype = options.update_dtype
         self._layout, self._params, self._state = layout, layout.params, state
         self._by_bucket: dict[int, list[Slot]] = defaultdict(list)

@@ -52,7 +52,7 @@ class WholeShard(Updater):
             for slot, data in zip(self._slots, own_ranges(self._slots, Gather(self._layout, 0))):
                 slot.tensor.data = data.to(slot.tensor)
             tensors = [[slot.tensor for _, slot in pairs] for pairs in found]
-            inner = self._inner_class.build(tensors, params.groups, self._positions)
+            inner = self.inner_class.build(tensors, params.groups, self._positions)
         me = weakref.proxy(self)  # a cycle would keep the model's memory until it is collected
         packages.fit(inner, params.groups, self._positions, lambda: me._norms())
         return inner
@@ -60,23 +60,23 @@ class WholeShard(Updater):
     def begin(self, source: Source, gather: Gather) -> None:
         self._turn += 1
         self._stepping = stepping = source.stepping
-        if self._inner_class.needs_hessian and self.keywords.get("hessian") is None:
+        if self.inner_class.needs_hessian and self.keywords.get("hessian") is None:
             raise RuntimeError(
-                f"{self._inner_class.name} cannot differentiate sharded gradients, which have no "
+                f"{self.inner_class.name} cannot differentiate sharded gradients, which have no "
                 "graph; pass your own estimates as step(hessian=[...]), or use the plain optimizer"
             )
         keywords = {key: self.cut_argument(value) for key, value in self.keywords.items()}
-        updated = self.live() if self._inner_class.writes_idle else [False] * len(stepping)
+        updated = self.live() if self.inner_class.writes_idle else [False] * len(stepping)
         updated = [one or other for one, other in zip(stepping, updated)]
         step = functools.partial(self._step, self.inner, **keywords)
-        sums = self._inner_class.sums_over_ranks(self._params.groups)
-        name = self._inner_class.name
+        sums = self.inner_class.sums_over_ranks(self._params.groups)
+        name = self.inner_class.name
         with self.group_values.own_sums(stepping, name) if sums else contextlib.nullcontext():
             self.call(step, updated, source, gather)
         self.group_values.settle(stepping)
         source.stepping = updated  # and so they are shared
         if self._turn == 1:
-            warn_if_unsavable(self._inner_class.name, self._params, self._state)
+            warn_if_unsavable(self.inner_class.name, self._params, self._state)
 
     def live(self) -> list[bool]:
         """The parameters that a class may write though they have no gradient."""
@@ -122,7 +122,7 @@ class WholeShard(Updater):
         """Gives the inner groups the user's values. Returns the lists that were cut for that."""
         cuts = []
         for outer, inner, at in zip(self._params.groups, self.inner.param_groups, self._positions):
-            cuts.append(self._inner_class.cut_lists(outer, at))
+            cuts.append(self.inner_class.cut_lists(outer, at))
             inner.update(hyperparameters(outer), **cuts[-1])
         return cuts
 
