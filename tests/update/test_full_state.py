@@ -4,6 +4,7 @@ import copy
 import io
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.harness import cpu_only, ranks
-from tests.reference import ADAMW, SGD, assert_same, batch, compare, mlp, rank, train, whole
+from tests.reference import ADAMW, SGD, Job, assert_same, batch, compare, mlp, rank, train, whole
 from zero1_optim import ShardedOptimizer
 from zero1_optim.update.exposure import Exposure
 
@@ -206,6 +207,37 @@ def test_all_ranks_save_after_edits_that_only_the_owner_sees():
         optimizers[1].state.pop(params[3], None)
         between()
         assert [[*optimizer.state_dict()["state"]] for optimizer in optimizers] == [[1], [0]]
+
+
+@ranks(2, timeout=20)
+def test_a_peer_that_has_saved_and_gone_on_is_not_waited_for(tmp_path):
+    params = [nn.Parameter(torch.ones(size)) for size in (90, 80)]
+    optimizer = ShardedOptimizer(torch.optim.AdamW, params, partition="tensors")
+    sum(map(torch.sum, params)).backward()
+    optimizer.step()
+    owner = bool(optimizer.state.pop(params[0], None))
+    dist.barrier()
+    time.sleep(2.3 * owner)  # longer than its peer waits for it
+    assert [*optimizer.state_dict()["state"]] == [1]
+    if owner:
+        (tmp_path / "saved").touch()
+    while not (tmp_path / "saved").exists():
+        time.sleep(0.01)
+
+
+@ranks(2)
+def test_state_that_the_loop_replaces_is_freed():
+    """As when it is moved to the host, to make room between steps."""
+    for master_dtype in (None, torch.float64):
+        for partition in ("elements", "tensors"):
+            job = Job(True, mlp, False, {"master_dtype": master_dtype, "partition": partition})
+            job.opt = job.optimizer(job.module.parameters(), **SGD())
+            for _ in range(2):
+                train(job, 2)
+                old = [weakref.ref(tensor.untyped_storage()) for tensor in moments(job)]
+                for entry in job.opt.state.values():
+                    entry.update({key: value.clone() for key, value in entry.items()})
+                assert old and not any(storage() is not None for storage in old)
 
 
 @ranks(2)

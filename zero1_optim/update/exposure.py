@@ -35,11 +35,13 @@ class _Edits(NamedTuple):
     used_at: int  # its `Monitor.progress` when it last used the state
     progress: int
     reading: bool  # whether it is in some optimizer's state_dict() too
+    has_read: bool  # whether it has left this one's, with no edit or collective since
     blocked: bool = False  # whether it has gone on and waits for the rank that asks
 
     def has_passed(self, other: "_Edits") -> bool:
-        """Whether it is reading, after a collective that came after all the other's edits."""
-        return self.reading and 0 <= other.used_at < min(self.progress, other.progress)
+        """Whether it reads, after a collective that came after all the other's edits."""
+        reads = self.reading or self.has_read
+        return reads and 0 <= other.used_at < min(self.progress, other.progress)
 
 
 class Exposure:
@@ -48,6 +50,7 @@ class Exposure:
         self.channel: Channel | None = None
         self._state, self._reading = state, False
         self._changes_begun = self._changes = 0
+        self._last_read: tuple[int, int, int] | None = None  # changes, edits and progress by then
         self._before: dict[tuple[int, Any], tuple[int, int]] | None = None  # until it is marked
         self._lives: dict[int, weakref.ref[Any]] = {}  # each marked tensor's storage, by its id()
         self._used_at = -1  # negative if nobody has asked since the last joint change
@@ -100,6 +103,7 @@ class Exposure:
         topology, self._reading = self.channel.topology, True
         try:
             mine = self._edits()
+            self._last_read = mine.changes, mine.total, mine.progress
             before = {r: self._settled(r, mine) for r in topology.sharing if r != topology.rank}
             yield
         finally:
@@ -123,7 +127,7 @@ class Exposure:
             behind = theirs.most < mine.most and not theirs.has_passed(mine)
             limit = _CATCH_UP_SECONDS if late or behind else _SETTLE_SECONDS
             untouched = mine.used_at < 0 and not mine.most
-            beside = theirs.reading and not behind
+            beside = (theirs.reading and not behind) or theirs.has_passed(mine)
             settled = not late and (untouched or beside or theirs.blocked)
             if settled or time.monotonic() > start + limit:
                 return theirs
@@ -147,7 +151,9 @@ class Exposure:
         progress = self.channel.monitor.progress()
         used_at = progress if untimed else self._used_at
         reading = any(each._reading for each in (self, *registry.exposures))
-        return _Edits(changes, max(counts, default=0), sum(counts), used_at, progress, reading)
+        most, total = max(counts, default=0), sum(counts)
+        has_read = self._last_read == (changes, total, progress)
+        return _Edits(changes, most, total, used_at, progress, reading, has_read)
 
     def _entries(self) -> dict[int, State]:
         return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}

@@ -94,6 +94,7 @@ class Updater:
 
     def note_stepped(self, stepping: list[bool]) -> None:
         """Gives every stepped parameter an entry, so ``state`` is empty on all ranks or none."""
+        self._before = {}  # or it would keep alive what the user replaces or moves
         known = set(map(id, self._state))
         for param in itertools.compress(self._params.tensors, stepping):
             if id(param) not in known:
