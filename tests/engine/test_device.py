@@ -300,12 +300,13 @@ def test_one_communicator_serves_all_optimizers():
         train(job, 2)
     assert communicators() == 1
     del jobs, job
-    gc.collect()
-    dist.barrier()
-    time.sleep(0.3)  # the team ends, and leaves its communicator to the next
-    job = start()
-    train(job, 2)
-    assert communicators() == 1
+    for pause in (0.3, *[n / 1000 for n in range(8)]):  # the team has ended, or is just ending
+        job = None
+        gc.collect()
+        time.sleep(pause)
+        job = start()
+        train(job, 1)
+        assert communicators() == 1
     job.opt.close()
     del job
     gc.collect()

@@ -81,6 +81,8 @@ def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tupl
             "the process group to build its ShardedOptimizer; every rank must build it"
         ) from error
     if team is None or team.number != int(store.get(key)):
+        if team is not None and team.monitor.failure is None:
+            team.rpc.join(5)  # it is ending, and then leaves its communicators to the next
         team = registry.teams[group] = Team(group, store, number, member, timeout)
     team.members[number] = member
     team.monitor.timeouts[number] = timeout.total_seconds()
