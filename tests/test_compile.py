@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import zero1_optim
+from tests import simdevice
 from tests.gradients.test_tied_embeddings import Language
 from tests.harness import ranks
 from tests.reference import SGD, batch, clip, compare, count_fetches, mlp, rank, train
@@ -19,11 +20,18 @@ from zero1_optim import load_checkpoint, save_checkpoint
 from zero1_optim.gradients import tied_embeddings as tied
 
 BACKENDS = pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True
 )
 needs_callbacks = pytest.mark.skipif(
     torch.__version__ < "2.7", reason="compiled autograd raises by itself at the first hook"
 )
+
+
+@pytest.fixture
+def backend(request):
+    if request.param == "inductor" and request.node.callspec.params["job"][1] == simdevice.BACKEND:
+        pytest.skip("inductor has no code generator for the simulated device")
+    return request.param
 
 
 def compiled_functions():

@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from benchmarks.traffic import tcp_bytes_sent
-from tests.harness import ranks
+from tests.harness import cpu_only, ranks
 from tests.lightning_jobs import (
     BATCHES,
     CLIPPED,
@@ -66,6 +66,7 @@ class Plateau(Module):
         return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "flat"}
 
 
+@cpu_only
 @ranks(2, timeout=120)
 def test_automatic_optimization():
     trainer = compare(Accumulating, **CLIPPED)
@@ -129,6 +130,7 @@ class Untoggled(Adversaries):
         return self.mine
 
 
+@cpu_only
 @ranks(2, timeout=120)
 def test_manual_optimization():
     for mode in ("reduce_scatter", "all_reduce", "auto"):
@@ -170,6 +172,7 @@ class WideManual(Wide):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts bytes through Linux's TCP_INFO")
+@cpu_only
 @ranks(2, timeout=120)
 def test_accumulation_reduces_once_a_step():
     def traffic(*args, **options):
@@ -203,6 +206,7 @@ class Head(Module):
         return self.make_optimizer(self.net[1:].parameters(), **ADAMW())
 
 
+@cpu_only
 @ranks(2, timeout=120)
 def test_checkpoints_cross_strategies(tmp_path):
     expected = fit("ddp", **CLIPPED)
@@ -263,6 +267,7 @@ class Outsider(Module):
         return [torch.optim.SGD(g, 0.05) for g in (groups if self.apart else [sum(groups, [])])]
 
 
+@cpu_only
 @ranks(2, timeout=120)
 def test_what_configure_optimizers_may_return():
     module = compare(Keeper).lightning_module
@@ -311,6 +316,7 @@ def test_what_configure_optimizers_may_return():
     assert not isinstance(trainer.optimizers[0], ShardedOptimizer)
 
 
+@cpu_only
 @ranks(1, timeout=120)
 def test_one_device():
     compare(**CLIPPED)

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import zero1_optim
-from tests.harness import ranks
+from tests.harness import cpu_only, ranks
 from tests.reference import mlp
 from zero1_optim import _torch
 
@@ -38,6 +38,7 @@ def test_optimizers_and_tensors():
     )
 
 
+@cpu_only
 @ranks(1)
 def test_groups_and_ddp():
     group = dist.new_group(timeout=timedelta(seconds=77))

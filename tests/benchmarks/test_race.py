@@ -12,7 +12,7 @@ import torch
 from benchmarks.cases import CASES
 from benchmarks.memory import PeakMeter, can_measure
 from benchmarks.results import Entry, Result
-from tests.harness import ranks
+from tests.harness import cpu_only, ranks
 
 
 @pytest.mark.slow
@@ -51,6 +51,7 @@ def test_race_measures_every_contender(tmp_path):
 
 
 @pytest.mark.skipif(not can_measure("cpu"), reason="memory is read from Linux with glibc")
+@cpu_only
 @ranks(1)
 def test_peak_meter_sees_a_spike_once():
     meter = PeakMeter(torch.device("cpu"))

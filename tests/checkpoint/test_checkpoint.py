@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.fixtures import make_checkpoint
-from tests.harness import ON_GPU, ranks, run
+from tests.harness import ON_GPU, cpu_only, ranks, run
 from tests.reference import ADAMW, SGD, TINY_BUCKETS, assert_same, batch, mlp, rank, size
 from zero1_optim import ShardedOptimizer, load_checkpoint, save_checkpoint
 
@@ -222,6 +222,7 @@ class Odd(nn.Module):
         self.history = state
 
 
+@cpu_only
 @ranks(1, 2)
 def test_unusual_tensors_and_parameters_outside_the_model(tmp_path):
     model, optimizer = build(0, Odd, params=Odd.everything)

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import simdevice
 from tests.harness import LOOPBACK, free_port, launch, ranks, report
 from tests.reference import ADAMW, TINY_BUCKETS, Job, clip, mlp, rank, train
 
@@ -98,9 +99,14 @@ def test_exits_neither_hang_nor_abort(runs):
 @pytest.mark.parametrize("steps", [300, pytest.param(10_000, marks=pytest.mark.slow)])
 @ranks(2, timeout=280)
 def test_soak(steps):
+    simulated = torch.empty(0).device.type == simdevice.DEVICE
+    steps = min(steps, 2000) if simulated else steps
+
     def between(job, step):
         clip(job)
         job.norms.clear()
+        if simulated:
+            simdevice.load().reset()  # its log
         if step % 50 == 0 and rank() == 0:
             job.module[0].weight.grad.max()
             job.opt.state_dict()
@@ -108,7 +114,9 @@ def test_soak(steps):
     def usage():
         dist.barrier()
         process = psutil.Process()
-        return torch.tensor([process.memory_info().rss, process.num_threads(), process.num_fds()])
+        # The simulated device's collectives take host memory even without an optimizer.
+        memory = simdevice.counts()["allocated"] if simulated else process.memory_info().rss
+        return torch.tensor([memory, process.num_threads(), process.num_fds()])
 
     job = Job(True, mlp, False, {"bucket_cap_mb": TINY_BUCKETS})
     job.opt = job.optimizer(job.module.parameters(), **ADAMW(lr=1e-3))
@@ -117,4 +125,4 @@ def test_soak(steps):
     train(job, steps - steps // 5, between)
     growth = (usage() - before).tolist()
     print("growth in bytes, threads and descriptors:", growth)
-    assert growth[0] < 2**20 and growth[1:] == [0, 0], growth
+    assert growth[0] < (2**10 if simulated else 2**20) and growth[1:] == [0, 0], growth

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.harness import launch, ranks, report
+from tests.harness import cpu_only, launch, ranks, report
 from tests.reference import ADAMW, SGD, Job, mlp, rank, train
 from zero1_optim import ShardedAdamW, ShardedOptimizer
 from zero1_optim.comm import monitor
@@ -51,7 +51,7 @@ def test_ranks_that_build_different_things():
         (lambda: ShardedAdamW([params[odd]]), "is '1.weight' on rank 2 but '0.weight'"),
         (
             lambda: ShardedAdamW(mlp().to(torch.float64 if odd else torch.float32).parameters()),
-            "has torch.float64 on cpu 0 on rank 2 but torch.float32",
+            r"has torch.float64 on \w+ 0 on rank 2 but torch.float32",
         ),
         (
             lambda: ShardedOptimizer(torch.optim.Adam if odd else torch.optim.AdamW, params),
@@ -177,6 +177,7 @@ def test_a_rank_that_never_builds_the_optimizer():
 
 
 @pytest.mark.slow
+@cpu_only
 @ranks(3)
 def test_uneven_use_of_the_users_group_raises_no_false_alarm():
     pair = dist.new_group([0, 2])

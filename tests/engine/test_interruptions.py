@@ -101,10 +101,14 @@ def test_a_save_after_ctrl_c(seeds, tmp_path):
         try:
             signal.alarm(1)
             at_event(moment, lambda: signal.raise_signal(signal.SIGALRM))
-            while True:
-                optimizer.zero_grad()
-                sum(param.sum() for param in model).backward()
-                optimizer.step()
+            try:
+                while True:
+                    optimizer.zero_grad()
+                    sum(param.sum() for param in model).backward()
+                    optimizer.step()
+            except RuntimeError as error:  # the peer's news has overtaken this rank's own signal
+                assert "KeyboardInterrupt" in str(error)
+                signal.pause()
         except KeyboardInterrupt:
             sys.setprofile(None)
             signal.alarm(0)

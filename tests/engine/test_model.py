@@ -192,6 +192,8 @@ def test_nothing_is_left_behind(how, grad_sync):
                 job.opt.step()
         else:
             job.opt = None
+    if how == "drop" and not job.module[0].weight.is_cpu:  # its communicator stays for the next
+        job.optimizer(job.module.parameters(), **ADAMW()).close()
     deadline = time.monotonic() + 10
     while resources() != before and time.monotonic() < deadline:
         time.sleep(0.01)

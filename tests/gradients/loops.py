@@ -317,7 +317,8 @@ class Loop:
         if self.local & self.held and not self.sharded:  # as a sharded step() does
             average_by_hand(self.params[i] for i in sorted(self.held))
         late = [self.mode] * bool(self.local or not self.fresh)
-        with self.sends("gather", *late, *["fetch"] * bool(late and self.aliased)):
+        whole = self.aliased or (0, "post") in self.hooks
+        with self.sends("gather", *late, *["fetch"] * bool(late and whole)):
             for optimizer in self.optimizers:
                 optimizer.step()
         self.local -= self.held

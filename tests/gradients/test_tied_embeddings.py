@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from tests import simdevice
 from tests.harness import ranks
 from tests.reference import Job, assert_same, clip, compare, generator, rank, train
 from zero1_optim import ShardedAdamW
@@ -137,6 +138,9 @@ def accumulate(job):
 def test_every_form_of_graph_gives_the_plain_result():
     taken = spy()
     for name, options in {**SPARED, **LEFT_ALONE}.items():
+        simulated = torch.empty(0).device.type == simdevice.DEVICE
+        if simulated and ("autocast" in name or "sparse" in name):
+            continue  # which it lacks
         taken.clear()
         print(name)
         compare(lambda job: train(job, between=clip), lambda o=options: Language(**o), tol=1e-5)

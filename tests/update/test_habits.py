@@ -61,7 +61,7 @@ class Averaging(torch.optim.Optimizer):
     def step(self, closure=None):
         for group in self.param_groups:
             if stepping := [param for param in group["params"] if param.grad is not None]:
-                group["count"] = group.get("count", torch.zeros(())) + 1
+                group["count"] = group.get("count", torch.zeros((), device="cpu")) + 1
             for param in stepping:
                 state = self.state[param]
                 param -= group["lr"] * param.grad / (group["count"] + state.get("curvature", 0))
