@@ -259,10 +259,9 @@ def _before_forward(ddp: Any, args: Any) -> None:
     wrapper = registry.wrappers.get(ddp)
     if wrapper is None:
         return
-    if wrapper.in_forward:  # Ctrl-C skips the hook after forward, and a copy has our hooks twice
-        wrapper.announced = (
-            Intent.UNKNOWN if wrapper.announced is Intent.TAKEN else wrapper.announced
-        )
+    # Ctrl-C skips the hook after forward, and a copy has our hooks twice.
+    if wrapper.in_forward and wrapper.announced is Intent.TAKEN:
+        wrapper.announced = Intent.UNKNOWN
     wrapper.leave_forward()
     if not torch.is_grad_enabled():
         return

@@ -79,9 +79,8 @@ class Exposure:
             for key, entry in self._entries().items():
                 part = layout.split_shapes.get(key)
                 for value in (value for value in entry.values() if type(value) is Tensor):
-                    if (
-                        value.layout is torch.strided
-                    ):  # swap_tensors refuses a tensor with a weakref
+                    # Not the tensor itself, as swap_tensors refuses one with a weakref.
+                    if value.layout is torch.strided:
                         self._lives[id(value)] = weakref.ref(value.untyped_storage(), dropped)
                     if value.dim():
                         value.__class__ = Partial if value.shape == part else Watched
