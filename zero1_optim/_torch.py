@@ -151,6 +151,11 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def in_autograd_function() -> bool:
+    """Whether the ``forward`` of a torch.autograd.Function is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def running_task() -> int:
     return torch._C._current_graph_task_id()
 

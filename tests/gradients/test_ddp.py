@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sys
+import warnings
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
 
 from tests.harness import cpu_only, ranks
 from tests.reference import (
@@ -261,17 +263,85 @@ def test_a_pass_through_the_bare_module_is_local(grad_sync):
 
     def loop(job):
         seen = []
-        for step in range(3):
+        for step in range(4):
             for _ in range(1 + rank()):
                 job.module(batch(step + 9)).square().mean().backward()
                 seen.append([param.grad.clone() for param in job.module.parameters()])
                 job.opt.zero_grad()
-            job.loss(step).backward()
+            loss = job.loss(step) + (job.loss(step + 5) if step == 1 else 0)
+            loss.backward(retain_graph=step == 2)
             clip(job)
             job.opt.step()
             job.opt.zero_grad()
         return seen
 
+    compare(loop, wrap=True, grad_sync=grad_sync)
+
+
+class Heads(nn.ModuleList):
+    def __init__(self):
+        super().__init__(mlp() for _ in range(3))
+
+    def forward(self, inputs):
+        return [head(inputs).square().mean() for head in self]
+
+
+@MODES
+@ranks(2, simulated=True)
+def test_a_backward_pass_for_each_head(grad_sync):
+    """DDP goes on waiting until every parameter has arrived."""
+
+    def loop(job):
+        for step in range(3):
+            for loss in job.model(batch(step)):
+                loss.backward()
+            clip(job)
+            job.opt.step()
+            job.opt.zero_grad()
+
+    compare(loop, Heads, wrap=True, grad_sync=grad_sync)
+
+
+@MODES
+@ranks(2)
+def test_a_wrapper_inside_a_reentrant_checkpoint(grad_sync):
+    """Its forward pass with gradients comes when the backward pass is under way."""
+
+    def loop(job):
+        inner, outer = DDP(job.module[:2]), DDP(job.module[2:])
+        job.wrapped = True
+
+        def run(step):
+            hidden = checkpoint(inner, batch(step).requires_grad_(), use_reentrant=True)
+            outer(hidden).square().mean().backward()
+
+        for step in range(4):
+            if step % 2:
+                with inner.no_sync(), outer.no_sync():
+                    run(step + 9)
+            run(step)
+            clip(job)
+            job.opt.step()
+            job.opt.zero_grad()
+
+    compare(loop, grad_sync=grad_sync)
+
+
+@MODES
+@ranks(2)
+def test_an_optimizer_is_replaced_between_forward_and_backward(grad_sync):
+    def loop(job):
+        for step in range(3):
+            loss = job.loss(step)
+            if job.sharded:
+                job.opt.close()
+            job.opt = job.optimizer(job.module.parameters(), **SGD())
+            job.opt.zero_grad()
+            loss.backward()
+            clip(job)
+            job.opt.step()
+
+    warnings.simplefilter("error", UserWarning)
     compare(loop, wrap=True, grad_sync=grad_sync)
 
 

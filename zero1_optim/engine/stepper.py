@@ -170,7 +170,7 @@ class Stepper:
                     gather.finish_all()
         self.steps += 1
         gate.steps = max(gate.steps, self.steps)
-        self._averager.origins.clear()
+        self._averager.note_step()
         self._reducer.store.note_step()
 
     def _alike(self) -> contextlib.AbstractContextManager[None]:

@@ -76,7 +76,7 @@ class Averager:
         self.backward: Backward | None = None
         self.round: Round | None = None
         self._wrappers: list[tuple[ddp.Wrapper, Intent]] = []
-        self._touched: set[int] = set()
+        self.touched: set[int] = set()
 
     @property
     def params(self) -> Parameters:
@@ -102,7 +102,7 @@ class Averager:
                 return
             self._join_pass(param)
         key, round_ = id(param), self.round
-        self._touched.add(key)
+        self.touched.add(key)
         if round_ is None:
             return
         missing = round_.countdown.get(key)
@@ -120,7 +120,7 @@ class Averager:
         with registry.backward_lock:
             if self.backward is None or self.backward.callback() is None:
                 self._begin(param)
-            self._touched.add(id(param))
+            self.touched.add(id(param))
 
     # A backward pass.
 
@@ -210,7 +210,7 @@ class Averager:
             round_ = self._open(ours, set(), following)
             round_.start(Pace())
         yield round_
-        self._note(self._touched, Origin.LOCAL)
+        self._note(self.touched, Origin.LOCAL)
         self._note(map(id, map(round_.params.tensors.__getitem__, round_.ours)), Origin.AVERAGED)
         if self.backward is not None:
             self.phase = Phase.REDUCED
@@ -219,16 +219,16 @@ class Averager:
         self._tied.end()
         self.hooks.end_pass()
         if self.phase is not Phase.REDUCED:
-            self._note(self._touched, Origin.LOCAL)
+            self._note(self.touched, Origin.LOCAL)
         self._note_what_ddp_averaged(self.reached_wrappers())
         self.phase = Phase.FAILED if self.phase is Phase.REDUCING else Phase.IDLE
         if self.round is not None:
             self.round.reducer.broken = self.round
-        self.backward, self.round, self._wrappers, self._touched = None, None, [], set()
+        self.backward, self.round, self._wrappers, self.touched = None, None, [], set()
         claims.sweep()
 
     def reached_wrappers(self) -> list[tuple[ddp.Wrapper, Intent]]:
-        return [pair for pair in self._wrappers if pair[0].holds_any(self._touched)]
+        return [pair for pair in self._wrappers if pair[0].holds_any(self.touched)]
 
     def is_left_behind(self, backward: Backward) -> bool:
         """Whether a pass that misses our parameters must average what no_sync() left in them.
@@ -317,6 +317,10 @@ class Averager:
             for origin, kind in kinds
             if kind is not type(None)
         )
+
+    def note_step(self) -> None:
+        self.origins.clear()
+        ddp.note_step(self.params.numbers)
 
     def describe(self) -> str:
         """The mode in force."""

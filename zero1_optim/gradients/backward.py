@@ -29,6 +29,7 @@ from .round import Reducer, Round, finish
 
 class Participant(Protocol):
     round: Round | None
+    touched: set[int]
 
     def reached_wrappers(self) -> list[Any]: ...
 
@@ -178,8 +179,9 @@ class Backward:
 
     def _end(self) -> None:
         registry.backward = None
+        touched = set[int]().union(*(each.touched for each in self.participants))
         for wrapper in self.reached_wrappers():
-            wrapper.backward_ended(self._keeps_graph)
+            wrapper.backward_ended(touched, self._keeps_graph)
         for participant in self.participants:
             participant.backward_ended()
         self.participants.clear()

@@ -40,6 +40,7 @@ class Wrapper:
         self.ddp: Callable[[], Any] = weakref.ref(ddp)
         self.announced = Intent.UNKNOWN  # by a forward pass, since the last backward pass
         self.graphs = 0  # of its forward passes outside no_sync, that no backward pass has freed
+        self.pending: frozenset[int] = frozenset()  # what those may still reach, by id()
         self.in_forward = False
         self.warned = False
         self._found_customised = False
@@ -49,18 +50,24 @@ class Wrapper:
             ddp.register_forward_pre_hook(_before_forward),
             ddp.register_forward_hook(_after_forward, always_call=True),
         ]
-        self.note_forwards()
 
     def note_forwards(self) -> None:
         """DDP's forward() sets this flag to a bool, so one that skips our hooks leaves a trace."""
         ddp = self.ddp()
-        ddp.require_forward_param_sync = int(getattr(ddp, "require_forward_param_sync", True))
+        if getattr(ddp, "require_forward_param_sync", None) is True:
+            ddp.require_forward_param_sync = 1
+            self.note_forward(True)
 
-    @property
-    def intent(self) -> Intent:
+    def note_forward(self, synchronized: bool) -> None:
+        if synchronized:
+            self.pending = self.covered
+        if self.announced in (Intent.UNKNOWN, Intent.LOCAL):  # no_sync does not undo a forward
+            self.announced = Intent.UNKNOWN if synchronized else Intent.LOCAL
+
+    def intent(self, params: Iterable[int]) -> Intent:
         """A pass through the bare module is local under DDP, as for per-sample gradients."""
-        unseen = getattr(self.ddp(), "require_forward_param_sync", None) is True
-        bare = self.announced is Intent.UNKNOWN and not (self.graphs or unseen)
+        self.note_forwards()
+        bare = self.announced is Intent.UNKNOWN and self.pending.isdisjoint(params)
         return Intent.BARE if bare else self.announced
 
     @cached_property
@@ -112,13 +119,13 @@ class Wrapper:
         if ddp is not None and isinstance(ddp.require_backward_grad_sync, _Off):
             ddp.require_backward_grad_sync = True
             ddp.require_forward_param_sync = True  # it goes on sharing its buffers
-        if ddp is not None:
-            self.note_forwards()
+        self.note_forwards()
 
-    def backward_ended(self, kept_graph: bool) -> None:
-        if self.intent not in (Intent.LOCAL, Intent.BARE) and self.ddp() is not None:
+    def backward_ended(self, reached: set[int], kept_graph: bool) -> None:
+        if self.intent(reached) not in (Intent.LOCAL, Intent.BARE):
             self.graphs = max(self.graphs, 1) - (not kept_graph)
-            self.note_forwards()
+            if not self.graphs:  # the rest may come in a further pass, as another head does
+                self.pending -= reached
         self.own_passes += self.announced is Intent.DDP
         # Lightning's manual optimization runs several backward passes inside one forward.
         if self.announced is not Intent.LOCAL and not self.in_forward:
@@ -168,7 +175,11 @@ class _Absent:
 
 def _built(ddp: nn.Module) -> None:
     modules.note(ddp)
-    if registry.averagers and ddp not in registry.wrappers:
+    if ddp in registry.wrappers:
+        return
+    flags = vars(ddp)  # no forward has left its trace yet; see `Wrapper.note_forwards`
+    flags["require_forward_param_sync"] = int(flags.get("require_forward_param_sync", True))
+    if registry.averagers:
         _notice(ddp)
         registry.collection_is_due = True
 
@@ -225,8 +236,11 @@ def watch() -> None:
 
 
 def unwatch() -> None:
-    for wrapper in list(registry.wrappers.values()):
+    for ddp, wrapper in list(registry.wrappers.items()):
         wrapper.leave_forward()
+        if wrapper.announced in (Intent.DDP, Intent.TAKEN):  # the next optimizer gets the trace
+            flags = vars(ddp)
+            flags["require_forward_param_sync"] = bool(flags["require_forward_param_sync"])
         for handle in wrapper.handles:
             handle.remove()
     registry.wrappers.clear()
@@ -242,7 +256,14 @@ def wrappers(params: Iterable[int]) -> list[Wrapper]:
 
 
 def intents(params: Iterable[int]) -> list[tuple[Wrapper, Intent]]:
-    return [(wrapper, wrapper.intent) for wrapper in wrappers(params)]
+    return [(wrapper, wrapper.intent(params)) for wrapper in wrappers(params)]
+
+
+def note_step(params: Iterable[int]) -> None:
+    """A graph that one backward pass has used is not expected to outlast the step."""
+    for wrapper in list(registry.wrappers.values()):
+        if wrapper.pending and wrapper.announced not in (Intent.DDP, Intent.TAKEN):
+            wrapper.pending = wrapper.pending.difference(params)
 
 
 def _notice(module: nn.Module) -> None:
@@ -264,6 +285,8 @@ def _before_forward(ddp: Any, args: Any) -> None:
         wrapper.announced = Intent.UNKNOWN
     wrapper.leave_forward()
     if not torch.is_grad_enabled():
+        if _torch.in_autograd_function():  # a reentrant checkpoint repeats it during backward
+            wrapper.note_forward(ddp.require_backward_grad_sync)
         return
     wrapper.in_forward = True
     taking = taken_over()
@@ -274,9 +297,8 @@ def _before_forward(ddp: Any, args: Any) -> None:
         wrapper.free_buckets()
     elif wrapper.own_passes == _torch.ddp_rebuilds_after(ddp) and not wrapper.joining:
         _meet_before_rebuild(wrapper)
+    wrapper.note_forward(ddp.require_backward_grad_sync)
     if not ddp.require_backward_grad_sync:
-        if wrapper.announced is Intent.UNKNOWN:  # no_sync does not undo an earlier forward
-            wrapper.announced = Intent.LOCAL
         return
     wrapper.graphs = 1 + wrapper.graphs * (wrapper.announced in (Intent.DDP, Intent.TAKEN))
     if obstacle and not wrapper.warned:
