@@ -95,6 +95,22 @@ class ThroughData(torch.optim.SGD):
             param.data -= 0.1 * param.grad
 
 
+class NewData(torch.optim.SGD):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.data = param.data - 0.1 * param.grad
+
+
+@ranks(2)
+def test_a_graph_whose_old_weights_are_gone_raises():
+    """The plain step leaves it the old memory, but ours writes there."""
+    job = compare(optimizer={"cls": NewData})
+    kept = job.loss(0)
+    train(job, 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        kept.backward()
+
+
 @cpu_only
 @ranks(2)
 def test_a_graph_outlives_a_step_that_autograd_misses():

@@ -45,7 +45,7 @@ class _Run(NamedTuple):
     start: Tensor  # the same, when it had its last gradient or else before the first step
     calls: int  # of the closure
     optimizer: Optimizer
-    writes: int  # those to the middle tensor that autograd has seen
+    unseen: bool  # whether the middle tensor was written in place, and autograd missed it
 
     @property
     def numbers(self) -> str:
@@ -117,8 +117,8 @@ class Probe:
         return bool(run and run.calls > _STEPS), bool(idle and not _same(idle.weights, idle.start))
 
     def writes_unseen(self) -> bool:
-        """Whether autograd misses its updates, as it does those of ``p.data``."""
-        return self._plain is not None and not self._plain.writes
+        """Whether autograd misses its updates, as it does those in place of ``p.data``."""
+        return self._plain is not None and self._plain.unseen
 
     def is_elementwise(self) -> bool:
         half = self._data.clone()
@@ -146,6 +146,7 @@ class Probe:
         params = [torch.nn.Parameter(series[0].clone()) for series in data]
         middle = params[len(params) // 2]
         optimizer = self._construct([{**self._options, "params": params}])
+        saved = middle.detach()  # as by a graph, which new ``.data`` leaves with the old weights
         group = optimizer.param_groups[0]
         if "lr" in group:
             group["lr"] = max(group["lr"] or 0, _LEAST_RATE) * 1
@@ -164,7 +165,8 @@ class Probe:
                 start = middle.detach().clone() if index == _IDLE_FROM else start
                 middle.grad = None
             step(optimizer, **({"closure": evaluate} if takes else {}))
-        return _Run(middle.detach(), start, calls, optimizer, _torch.version(middle))
+        unseen = saved.data_ptr() == middle.data_ptr() and not _torch.version(middle)
+        return _Run(middle.detach(), start, calls, optimizer, unseen)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
