@@ -317,6 +317,10 @@ class ShardedOptimizer(Optimizer, Joinable):
     @_torch.never_compile
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One rank alone may make a copy, so it meets the others only when it first trains."""
+        if hasattr(self, "_engine") and "base" not in state:  # a common way to reset the state
+            for name, value in state.items():
+                setattr(self, name, value)
+            return
         self._build(InnerClass(*state["base"]), Options(**state["options"]), state["groups"], False)
         self._engine.local.install(self._engine.local.stage(state["state_dict"]))
 

@@ -1,5 +1,6 @@
 """``optimizer.state``: whole inside full_state(), and honest about being partial outside it."""
 
+import collections
 import copy
 import io
 import time
@@ -320,3 +321,37 @@ def test_a_whole_state_is_saved_with_its_parameters_strides():
     conv.weight.sum().backward()
     optimizer.step()
     assert optimizer.state_dict()["state"][0]["exp_avg"].stride() == conv.weight.stride()
+
+
+@pytest.mark.parametrize("edit", ["another name", "another parameter", "step", "data"])
+@ranks(2)
+def test_a_peer_that_edits_again_after_a_barrier(edit):
+    params = [nn.Parameter(torch.ones(9000)) for _ in range(2)]
+    optimizer = ShardedOptimizer(torch.optim.AdamW, params, bucket_cap_mb=0.002)
+    sum(map(torch.sum, params)).backward()
+    optimizer.step()
+    first, second = (dict(optimizer.state[param]) for param in params)
+    assert f"{first['step']:.0f}" == "1"
+    first["exp_avg"].zero_()
+    dist.barrier()
+    if rank() == 0:
+        time.sleep(0.3)
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
+            optimizer.state_dict()
+    if edit == "data":
+        second["exp_avg"].data = torch.zeros(second["exp_avg"].shape)
+    else:
+        names = {"another name": first["exp_avg_sq"], "another parameter": second["exp_avg"]}
+        names.get(edit, second["step"]).zero_()
+    dist.barrier()
+    assert not optimizer.state_dict()["state"][0]["exp_avg"].any()
+
+
+@ranks(1, 2)
+def test_state_is_reset_through_setstate():
+    def loop(job):
+        train(job, 2)
+        job.opt.__setstate__({"state": collections.defaultdict(dict)})
+        train(job, 2)
+
+    compare(loop, optimizer=ADAMW())

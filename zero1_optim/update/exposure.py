@@ -30,7 +30,7 @@ class _Edits(NamedTuple):
     """One rank's, since the last joint change of the state."""
 
     changes: int  # joint ones that it has finished
-    most: int  # of any one value
+    most: dict[str, int]  # of any one value: of all (""), of one name, and of one parameter too
     total: int
     used_at: int  # its `Monitor.progress` when it last used the state
     progress: int
@@ -38,10 +38,20 @@ class _Edits(NamedTuple):
     has_read: bool  # whether it has left this one's, with no edit or collective since
     blocked: bool = False  # whether it has gone on and waits for the rank that asks
 
+    def exceeds(self, other: "_Edits") -> bool:
+        """Whether it has made more edits to values of which both hold a part."""
+        return any(count > other.most.get(scope, count) for scope, count in self.most.items())
+
     def has_passed(self, other: "_Edits") -> bool:
         """Whether it reads, after a collective that came after all the other's edits."""
         reads = self.reading or self.has_read
         return reads and 0 <= other.used_at < min(self.progress, other.progress)
+
+
+class _Value(NamedTuple):
+    identity: int = 0
+    version: int = 0
+    moved: bool = False  # to another storage since it was marked, through ``.data``
 
 
 class Exposure:
@@ -51,7 +61,8 @@ class Exposure:
         self._state, self._reading = state, False
         self._changes_begun = self._changes = 0
         self._last_read: tuple[int, int, int] | None = None  # changes, edits and progress by then
-        self._before: dict[tuple[int, Any], tuple[int, int]] | None = None  # until it is marked
+        self._before: dict[tuple[int, Any], _Value] | None = None  # until it is marked
+        self._numbers: dict[int, int] = {}  # the parameters', by id()
         self._lives: dict[int, weakref.ref[Any]] = {}  # each marked tensor's storage, by its id()
         self._used_at = -1  # negative if nobody has asked since the last joint change
 
@@ -73,7 +84,7 @@ class Exposure:
     def mark(self, layout: Layout) -> None:
         """After a joint change of the state."""
         if self.begun and layout.plan.world_size > 1:
-            self._before, self._used_at = self._snapshot(), -1
+            self._numbers, self._used_at = layout.params.numbers, -1
             registry.exposures.add(self)
             dropped = functools.partial(_note_drop, weakref.ref(self))
             for key, entry in self._entries().items():
@@ -82,8 +93,8 @@ class Exposure:
                     # Not the tensor itself, as swap_tensors refuses one with a weakref.
                     if value.layout is torch.strided:
                         self._lives[id(value)] = weakref.ref(value.untyped_storage(), dropped)
-                    if value.dim():
-                        value.__class__ = Partial if value.shape == part else Watched
+                    value.__class__ = Partial if value.shape == part else Watched
+            self._before = self._snapshot()
         self._changes = self._changes_begun
 
     @contextlib.contextmanager
@@ -108,8 +119,8 @@ class Exposure:
         finally:
             self._reading = False
         for rank, theirs in before.items():
-            ahead = theirs.most > mine.most and not mine.has_passed(theirs)
-            behind = theirs.most < mine.most and not (theirs.blocked or theirs.has_passed(mine))
+            ahead = theirs.exceeds(mine) and not mine.has_passed(theirs)
+            behind = mine.exceeds(theirs) and not (theirs.blocked or theirs.has_passed(mine))
             if ahead or behind or self._ask(rank).total != theirs.total:
                 raise RuntimeError(
                     f"{self.channel.monitor.name([rank])} has made other edits to optimizer.state "
@@ -123,9 +134,9 @@ class Exposure:
         while True:
             theirs = self._ask(rank)
             late = theirs.changes < mine.changes  # so it takes a step's own writes for edits
-            behind = theirs.most < mine.most and not theirs.has_passed(mine)
+            behind = mine.exceeds(theirs) and not theirs.has_passed(mine)
             limit = _CATCH_UP_SECONDS if late or behind else _SETTLE_SECONDS
-            untouched = mine.used_at < 0 and not mine.most
+            untouched = mine.used_at < 0 and not mine.total
             beside = (theirs.reading and not behind) or theirs.has_passed(mine)
             settled = not late and (untouched or beside or theirs.blocked)
             if settled or time.monotonic() > start + limit:
@@ -140,30 +151,41 @@ class Exposure:
     def _edits(self) -> _Edits:
         changes, marked = self._changes, self._before
         before, now = ({}, {}) if marked is None else (marked, self._snapshot())
-        counts, untimed, lives = [], False, self._lives
-        for key in before | now:
-            (was, since), (identity, version) = before.get(key, (0, 0)), now.get(key, (0, 0))
-            counts.append(version - since if identity == was else 1)
-            # A write to an entry's dict is noted only if it frees the old tensor.
-            untimed |= identity != was and (was not in lives or lives[was]() is not None)
+        most, total, untimed, lives = {"": 0}, 0, False, self._lives
+        for param, name in before | now:
+            old, new = before.get((param, name), _Value()), now.get((param, name), _Value())
+            if new.identity == old.identity:
+                count = new.version - old.version + (new.moved > old.moved)
+            else:  # A write to an entry's dict is noted only if it frees the old tensor.
+                count = 1
+                untimed |= old.identity not in lives or lives[old.identity]() is not None
+            total += count
+            for scope in ("", f"{name}", f"{name} {self._numbers.get(param)}"):
+                most[scope] = max(most.get(scope, 0), count)
         assert self.channel is not None
         progress = self.channel.monitor.progress()
         used_at = progress if untimed else self._used_at
         reading = any(each._reading for each in (self, *registry.exposures))
-        most, total = max(counts, default=0), sum(counts)
         has_read = self._last_read == (changes, total, progress)
         return _Edits(changes, most, total, used_at, progress, reading, has_read)
 
     def _entries(self) -> dict[int, State]:
         return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}
 
-    def _snapshot(self) -> dict[tuple[int, Any], tuple[int, int]]:
+    def _snapshot(self) -> dict[tuple[int, Any], _Value]:
         with _torch.without_torch_function():
             return {
-                (key, name): (id(value), _torch.version(value) if isinstance(value, Tensor) else 0)
+                (key, name): self._see(value)
                 for key, entry in self._entries().items()
                 for name, value in list(entry.items())
             }
+
+    def _see(self, value: Any) -> _Value:
+        if not isinstance(value, Tensor):
+            return _Value(id(value))
+        home = self._lives.get(id(value)) if value.layout is torch.strided else None
+        moved = home is not None and home() is not value.untyped_storage()
+        return _Value(id(value), _torch.version(value), moved)
 
 
 def _note_drop(exposure: "weakref.ref[Exposure]", storage: Any) -> None:

@@ -29,7 +29,7 @@ class Watched(Tensor):
         with _torch.without_torch_function():
             if name == "deepcopy":  # the memo goes by id(), and `copy` keeps the alias alive
                 return copy.deepcopy(args[0].as_subclass(Tensor), args[1])
-            if name in ("reduce_ex", "repr"):  # what is saved is a plain tensor
+            if name in ("reduce_ex", "repr", "format"):  # what is saved is a plain tensor
                 return func(args[0].as_subclass(Tensor), *args[1:], **(kwargs or {}))
             # Unlike .data, this shares the version counter, so that a write is seen.
             result = args[0].detach() if func == _DATA else func(*args, **(kwargs or {}))
