@@ -110,7 +110,12 @@ def reset_by_its_constructor():
     model = DDP(mlp())
     optimizer = adamw(model.parameters())
     train(model, optimizer)
+    loss = model(batch(9)).mean()
     optimizer.__init__(model.parameters(), lr=0.02, eps=0.1)
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+    optimizer.step()
+    optimizer.__init__(model.parameters(), lr=0.03, eps=0.1)
     return train(model, optimizer)
 
 
@@ -324,6 +329,16 @@ def a_tensor_outside():
     return train(model, adamw([*model.parameters(), torch.zeros(3, requires_grad=True)]))
 
 
+@because("a tensor of shape (2,)")
+def reset_with_a_tensor_outside():
+    model = DDP(mlp())
+    train(model, optimizer := adamw(model.parameters()))
+    own = torch.full((2,), 1.0 + rank(), requires_grad=True)
+    optimizer.__init__([*model.parameters(), own], lr=0.02, eps=0.1)
+    values, sharded = train(model, optimizer)
+    return [values, own], sharded
+
+
 @because("a tensor of shape (37,)")
 def an_ignored_parameter():
     model = mlp()
@@ -412,6 +427,7 @@ def test_what_cannot_be_sharded_stays_plain_with_one_warning():
     loops = [
         lbfgs_after_adamw,
         a_tensor_outside,
+        reset_with_a_tensor_outside,
         an_ignored_parameter,
         from_a_set,
         different_rates,

@@ -24,6 +24,7 @@ _WHOLE_STATE = ("state_dict", "load_state_dict", "add_param_group")
 class InPlace(ShardedOptimizer):
     _plain_cls: type[Optimizer]
     _after_step: Callable[["InPlace"], None]
+    _shard_again: Callable[[Optimizer], None]
 
     def __new__(cls, *args: Any, **kw: Any) -> Any:
         """``type(optimizer)(...)`` builds what it did before."""
@@ -31,12 +32,19 @@ class InPlace(ShardedOptimizer):
 
     def __init__(self, *args: Any, **kw: Any) -> None:
         """Some scripts reset an optimizer by calling this again."""
-        options, after_step, cls = vars(self._engine.options), self._after_step, self._plain_cls
+        shard_again, cls = self._shard_again, self._plain_cls
+        intents = [intent for _, intent in ddp.intents(self._engine.params.numbers)]
         self.close()
-        del self._engine, self._built
+        del self._engine, self._built, self._after_step, self._shard_again
         vars(object)["__class__"].__set__(self, cls)
         cls.__init__(self, *args, **kw)
-        shard_in_place(self, options, after_step)
+        shard_again(self)
+        if ddp.Intent.TAKEN in intents and type(self) is cls:
+            warnings.warn(
+                "the optimizer was reset after a forward pass and is no longer sharded, so nothing "
+                "averages that pass's gradients. Reset it before the forward pass",
+                stacklevel=2,
+            )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -83,7 +91,10 @@ class InPlace(ShardedOptimizer):
 
 
 def shard_in_place(
-    optimizer: Optimizer, options: dict[str, Any], after_step: Callable[[InPlace], None]
+    optimizer: Optimizer,
+    options: dict[str, Any],
+    after_step: Callable[[InPlace], None],
+    shard_again: Callable[[Optimizer], None],
 ) -> None:
     """All ranks call this together. If it raises, the optimizer is as it was."""
     plain_cls = type(optimizer)
@@ -101,7 +112,7 @@ def shard_in_place(
     optimizer.__class__ = type(plain_cls.__name__, (*_laid_out_like(plain_cls), InPlace), names)
     # The engine stops when `built` is collected.
     ours = {"defaults": kept["defaults"], "_built": built, "_after_step": after_step}
-    optimizer.__dict__ = kept | vars(built) | ours
+    optimizer.__dict__ = kept | vars(built) | ours | {"_shard_again": shard_again}
 
 
 def _laid_out_like(cls: type) -> tuple[type, ...]:

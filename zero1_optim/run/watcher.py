@@ -135,6 +135,13 @@ class Watcher:
             self._wide_state.narrow(optimizer)
         return known
 
+    def _after_reset(self, optimizer: Optimizer) -> None:
+        """A backward pass may come next, for which DDP's reduction has been taken over."""
+        del self.sharded[optimizer]
+        self._plain[optimizer] = _Plain()
+        if self._covering(optimizer):
+            self._attempt(optimizer)
+
     def _after_plain_step(self, optimizer: Optimizer, known: _Plain) -> None:
         known.due = True
         name = type(optimizer).__name__
@@ -202,7 +209,7 @@ class Watcher:
         if group is not torch.distributed.group.WORLD:
             options["process_group"] = group
         try:
-            shard_in_place(optimizer, options, self._report.stepped)
+            shard_in_place(optimizer, options, self._report.stepped, self._after_reset)
         except Exception as error:  # the script works without us, so it must go on
             return str(error) or type(error).__name__
         del self._plain[optimizer]
