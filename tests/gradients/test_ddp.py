@@ -304,6 +304,34 @@ def test_a_backward_pass_for_each_head(grad_sync):
 
 @MODES
 @ranks(2)
+def test_bare_passes_after_a_warm_up_and_beside_unused_parameters(grad_sync):
+    def loop(job):
+        def probe():
+            if rank() == 0:
+                job.module(batch(9)).mean().backward()
+            seen.append([param.grad.clone() for param in job.module[0].parameters()])
+            job.module.zero_grad()
+
+        seen = []
+        if job.sharded:
+            job.opt.close()
+        job.module.unused = nn.Parameter(torch.ones(3))
+        job.model = DDP(job.module, find_unused_parameters=True)
+        job.loss(0).backward()
+        job.opt = job.optimizer(job.module.parameters(), **SGD())
+        for step in range(3):
+            probe()
+            job.loss(step).backward()
+            probe()
+            job.loss(step).backward()
+            job.opt.step()
+        return seen
+
+    compare(loop, grad_sync=grad_sync)
+
+
+@MODES
+@ranks(2)
 def test_a_wrapper_inside_a_reentrant_checkpoint(grad_sync):
     """Its forward pass with gradients comes when the backward pass is under way."""
 

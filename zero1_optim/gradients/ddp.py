@@ -20,6 +20,10 @@ from ..comm.team import in_order
 from . import modules
 from .backward import Backward
 
+# We keep this flag an int. DDP's forward() sets a bool, so one that skips our hooks leaves a trace.
+_TRACE = "require_forward_param_sync"
+_BACKWARD_IS_DUE = 2  # its value where the last optimizer went between forward and backward
+
 
 class Intent(enum.Enum):
     """What the next backward pass does with a wrapper's gradients."""
@@ -50,12 +54,13 @@ class Wrapper:
             ddp.register_forward_pre_hook(_before_forward),
             ddp.register_forward_hook(_after_forward, always_call=True),
         ]
+        flag = vars(ddp).get(_TRACE, True)
+        vars(ddp)[_TRACE] = True if flag == _BACKWARD_IS_DUE else int(flag)
 
     def note_forwards(self) -> None:
-        """DDP's forward() sets this flag to a bool, so one that skips our hooks leaves a trace."""
         ddp = self.ddp()
-        if getattr(ddp, "require_forward_param_sync", None) is True:
-            ddp.require_forward_param_sync = 1
+        if getattr(ddp, _TRACE, None) is True:
+            vars(ddp)[_TRACE] = 1
             self.note_forward(True)
 
     def note_forward(self, synchronized: bool) -> None:
@@ -124,8 +129,9 @@ class Wrapper:
     def backward_ended(self, reached: set[int], kept_graph: bool) -> None:
         if self.intent(reached) not in (Intent.LOCAL, Intent.BARE):
             self.graphs = max(self.graphs, 1) - (not kept_graph)
-            if not self.graphs:  # the rest may come in a further pass, as another head does
-                self.pending -= reached
+            if not self.graphs:  # DDP waits for the rest, as of another head, unless it is unused
+                unused = getattr(self.ddp(), "find_unused_parameters", True)
+                self.pending = frozenset() if unused else self.pending - reached
         self.own_passes += self.announced is Intent.DDP
         # Lightning's manual optimization runs several backward passes inside one forward.
         if self.announced is not Intent.LOCAL and not self.in_forward:
@@ -175,11 +181,7 @@ class _Absent:
 
 def _built(ddp: nn.Module) -> None:
     modules.note(ddp)
-    if ddp in registry.wrappers:
-        return
-    flags = vars(ddp)  # no forward has left its trace yet; see `Wrapper.note_forwards`
-    flags["require_forward_param_sync"] = int(flags.get("require_forward_param_sync", True))
-    if registry.averagers:
+    if registry.averagers and ddp not in registry.wrappers:
         _notice(ddp)
         registry.collection_is_due = True
 
@@ -238,9 +240,8 @@ def watch() -> None:
 def unwatch() -> None:
     for ddp, wrapper in list(registry.wrappers.items()):
         wrapper.leave_forward()
-        if wrapper.announced in (Intent.DDP, Intent.TAKEN):  # the next optimizer gets the trace
-            flags = vars(ddp)
-            flags["require_forward_param_sync"] = bool(flags["require_forward_param_sync"])
+        if wrapper.announced in (Intent.DDP, Intent.TAKEN) and vars(ddp)[_TRACE]:
+            vars(ddp)[_TRACE] = _BACKWARD_IS_DUE
         for handle in wrapper.handles:
             handle.remove()
     registry.wrappers.clear()
