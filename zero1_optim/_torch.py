@@ -134,6 +134,10 @@ def has_memory_alone(tensor: Tensor) -> bool:
     return tensor.untyped_storage().resizable() and users(tensor) == users(tensor.new_empty(0))
 
 
+def shares_memory(a: Any, b: Any) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
 # Autograd.
 
 

@@ -163,7 +163,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         if not hasattr(self, "_engine"):
             vars(self)["state"] = state
         elif state is not self._engine.local.state:
-            self._engine.local.state.clear()
+            self._engine.local.expose().clear()
             self._engine.local.state.update(state)
 
     @_torch.never_compile

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.harness import cpu_only, ranks
+from tests.harness import ON_GPU, cpu_only, ranks
 from tests.reference import ADAMW, SGD, Job, assert_same, batch, compare, mlp, rank, train, whole
 from zero1_optim import ShardedOptimizer
 from zero1_optim.update.exposure import Exposure
@@ -355,3 +355,48 @@ def test_state_is_reset_through_setstate():
         train(job, 2)
 
     compare(loop, optimizer=ADAMW())
+
+
+@ranks(2)
+def test_a_peer_that_has_replaced_its_state_is_noticed():
+    job = compare(partition="tensors")
+    if rank() == 0:
+        time.sleep(0.3)
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
+            job.opt.state_dict()
+    job.opt.state = collections.defaultdict(dict)
+    dist.barrier()
+    assert not job.opt.state_dict()["state"]
+
+
+@ranks(2, timeout=20)
+def test_equal_edits_need_no_barrier_where_one_rank_lacks_a_parameter():
+    job = compare(optimizer=ADAMW(), partition="tensors")
+    for entry in filter(None, job.opt.state.values()):
+        entry["exp_avg"].zero_()
+    if entry := job.opt.state[job.module[4].bias]:
+        entry["exp_avg_sq"].zero_()
+    assert not job.opt.state_dict()["state"][5]["exp_avg_sq"].any()
+
+
+@ranks(2)
+def test_what_is_computed_from_a_step_count_is_a_plain_tensor():
+    """torch.compile would not trace a subclass."""
+    job = compare(optimizer=ADAMW())
+    step = next(filter(None, job.opt.state.values()))["step"]
+    assert type(torch.clamp(step / 10, max=1)) is torch.Tensor
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only CUDA lets .data move to the host")
+@ranks(2)
+def test_a_peer_that_offloads_its_state_has_not_edited_it():
+    job = compare()
+    expected = job.opt.state_dict()
+    dist.barrier()
+    if rank() == 0:
+        time.sleep(0.3)
+        assert_same(job.opt.state_dict(), expected)
+    for entry in job.opt.state.values():
+        for tensor in entry.values():
+            tensor.data = tensor.cpu()
+    dist.barrier()

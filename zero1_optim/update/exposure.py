@@ -30,7 +30,7 @@ class _Edits(NamedTuple):
     """One rank's, since the last joint change of the state."""
 
     changes: int  # joint ones that it has finished
-    most: dict[str, int]  # of any one value: of all (""), of one name, and of one parameter too
+    most: dict[str, int]  # of any one value: of all (""), and of each by name and parameter
     total: int
     used_at: int  # its `Monitor.progress` when it last used the state
     progress: int
@@ -51,6 +51,7 @@ class _Edits(NamedTuple):
 class _Value(NamedTuple):
     identity: int = 0
     version: int = 0
+    device: torch.device | None = None
     moved: bool = False  # to another storage since it was marked, through ``.data``
 
 
@@ -155,12 +156,13 @@ class Exposure:
         for param, name in before | now:
             old, new = before.get((param, name), _Value()), now.get((param, name), _Value())
             if new.identity == old.identity:
-                count = new.version - old.version + (new.moved > old.moved)
+                assigned = new.moved > old.moved and new.device == old.device  # not offloaded
+                count = new.version - old.version + assigned
             else:  # A write to an entry's dict is noted only if it frees the old tensor.
                 count = 1
                 untimed |= old.identity not in lives or lives[old.identity]() is not None
             total += count
-            for scope in ("", f"{name}", f"{name} {self._numbers.get(param)}"):
+            for scope in ("", f"{name} {self._numbers.get(param)}"):
                 most[scope] = max(most.get(scope, 0), count)
         assert self.channel is not None
         progress = self.channel.monitor.progress()
@@ -185,7 +187,7 @@ class Exposure:
             return _Value(id(value))
         home = self._lives.get(id(value)) if value.layout is torch.strided else None
         moved = home is not None and home() is not value.untyped_storage()
-        return _Value(id(value), _torch.version(value), moved)
+        return _Value(id(value), _torch.version(value), value.device, moved)
 
 
 def _note_drop(exposure: "weakref.ref[Exposure]", storage: Any) -> None:

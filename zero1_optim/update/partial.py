@@ -49,7 +49,8 @@ class Watched(Tensor):
             elif made and (batched or first is result):
                 old = set(map(id, given))
                 for new in (t for t in (result if batched else [result]) if id(t) not in old):
-                    new.__class__ = cls
+                    if cls is Partial or _torch.shares_memory(new, held):
+                        new.__class__ = cls
         return result
 
 
