@@ -317,7 +317,9 @@ class Loop:
         if self.local & self.held and not self.sharded:  # as a sharded step() does
             average_by_hand(self.params[i] for i in sorted(self.held))
         late = [self.mode] * bool(self.local or not self.fresh)
-        whole = self.aliased or (0, "post") in self.hooks
+        # A new optimizer wakes DDP's reducer, which may then hold the gradients in its buckets.
+        in_buckets = self.setup.bucket_view and not self.fresh
+        whole = self.aliased or (0, "post") in self.hooks or in_buckets
         with self.sends("gather", *late, *["fetch"] * bool(late and whole)):
             for optimizer in self.optimizers:
                 optimizer.step()

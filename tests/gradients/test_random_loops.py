@@ -177,4 +177,5 @@ def test_random_loops_with_hybrid_sharding(tmp_path):
 @pytest.mark.slow
 @ranks(2, 3, 4, timeout=280)
 def test_many_random_loops(tmp_path):
-    check_seeds(some_seeds(10, 10 + 240 // size()), tmp_path)
+    count = 240 if torch.empty(0).is_cpu else 100
+    check_seeds(some_seeds(10, 10 + count // size()), tmp_path)

@@ -179,6 +179,7 @@ class _Absent:
         return getattr(getattr(self._wrapper.ddp(), self._name), name)
 
 
+@_torch.never_compile_callback
 def _built(ddp: nn.Module) -> None:
     modules.note(ddp)
     if registry.averagers and ddp not in registry.wrappers:

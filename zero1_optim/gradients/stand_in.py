@@ -119,6 +119,7 @@ def recycle(store: GradientStore) -> None:
     """
     spares, tensors = store.spares, store.layout.params.locals
     spares[-1] = stand_in(Gradient(store, -1), torch.empty(0))
+    spares[-1].gradient.unfinished = True  # never fetched, though a traceback may keep it
     *references, unheld = _references(list(spares.values()))  # it depends on the interpreter
     del spares[-1]
     for param, found in zip(list(spares), references):
