@@ -4,6 +4,7 @@ torch's hooks and finalizers are given no optimizer, so they look here for what 
 """
 
 import threading
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 class Registry:
     def __init__(self) -> None:
+        self.token = uuid.uuid4().hex  # tells processes apart, as containers repeat their ids
         self.teams: weakref.WeakKeyDictionary[ProcessGroup, Team] = weakref.WeakKeyDictionary()
         self.teams_lock = threading.RLock()
         self.parked_communicators: dict[str, Any] = {}

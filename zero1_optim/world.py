@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import _torch
+from .comm.attempts import attempt_store
 from .comm.launch import TORCHRUN, launched_ranks, read_launch, rendezvous_url
 
 _T = TypeVar("_T")
@@ -154,7 +156,10 @@ def init_distributed(backend: str | None = None, timeout: timedelta | None = Non
     else:
         url = rendezvous_url(launch, os.environ)
         try:
-            dist.init_process_group(backend, init_method=url, **options)
+            limit = timeout or dist.default_pg_timeout
+            store, *_ = next(dist.rendezvous(url, launch.rank, launch.size, timeout=limit))
+            store = attempt_store(store, launch.rank, launch.size, uuid.uuid4().hex)
+            dist.init_process_group(backend, store=store, **options)
         except RuntimeError as error:
             raise RuntimeError(
                 f"rank {launch.rank} of {launch.size} could not join the job at {url}: {error}\n"

@@ -1,17 +1,19 @@
 """A save from a signal handler or after Ctrl-C holds a whole step, or is refused."""
 
+import functools
 import os
 import random
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.harness import cpu_only, free_port, launch, ranks, report, run
+from tests.harness import LOOPBACK, cpu_only, free_port, launch, ranks, report, run
 from tests.reference import rank, size
 from tests.test_docs import ROOT, examples
 from zero1_optim import ShardedOptimizer, load_checkpoint, save_checkpoint
@@ -89,6 +91,18 @@ def test_a_save_from_a_signal_handler(tries, tmp_path):
 
 
 @cpu_only
+@ranks(2)
+def test_frames_that_a_handlers_traceback_keeps_do_no_harm():
+    model, optimizer = build()
+    frames = []
+    sys.setprofile(lambda frame, *_: frames.append(frame))
+    for _ in range(3):
+        iteration(model, optimizer)
+    sys.setprofile(None)
+    assert frames and torch.cat(list(model)).eq(-3).all()
+
+
+@cpu_only
 @pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.slow)])
 def test_a_save_after_ctrl_c(seeds, tmp_path):
     def job(seed):
@@ -107,7 +121,8 @@ def test_a_save_after_ctrl_c(seeds, tmp_path):
                     sum(param.sum() for param in model).backward()
                     optimizer.step()
             except RuntimeError as error:  # the peer's news has overtaken this rank's own signal
-                assert "KeyboardInterrupt" in str(error)
+                assert "KeyboardInterrupt" in str(error) + repr(error.__context__)
+                signal.alarm(1)  # where threading.Condition has turned that into an error
                 signal.pause()
         except KeyboardInterrupt:
             sys.setprofile(None)
@@ -187,3 +202,20 @@ def test_the_recipe_under_torchruns_restarts(tmp_path):
         assert done.returncode == 0, done.stderr
     assert "resumed at 10" in done.stdout
     assert torch.equal(weights(tmp_path / "killed"), weights(tmp_path / "steady"))
+
+
+@pytest.mark.slow
+def test_the_recipe_when_one_of_two_nodes_restarts(tmp_path):
+    """Only the node whose worker died need count the restart."""
+    (tmp_path / "train.py").write_text(recipe("os.kill(os.getpid(), 9)"))
+    command = (
+        "-m torch.distributed.run --nnodes 2 --max-restarts 2 --local-addr 127.0.0.1 "
+        f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} train.py"
+    )
+    options = {"cwd": tmp_path, "capture_output": True, "text": True, "timeout": 140}
+    options["env"] = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
+    with ThreadPoolExecutor() as pool:
+        start = functools.partial(subprocess.run, [sys.executable, *command.split()], **options)
+        for node in [pool.submit(start) for _ in range(2)]:
+            done = node.result()
+            assert done.returncode == 0 and "resumed at 10" in done.stdout, done.stderr

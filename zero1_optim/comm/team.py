@@ -21,6 +21,7 @@ import torch.distributed as dist
 from .. import _torch
 from .._registry import registry
 from .address import choose_address
+from .attempts import group_store
 from .gate import SLOTS, Gate, Point
 from .link import Link
 from .monitor import Monitor
@@ -46,14 +47,9 @@ class Member(Protocol):
         """Frees what the member kept for its peers."""
 
 
-def _store(group: dist.ProcessGroup) -> dist.Store:
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a store may outlive an attempt
-    return dist.PrefixStore(f"zero1_optim/{attempt}", _torch.group_store(group))
-
-
 def all_arrive(group: dist.ProcessGroup, seconds: float) -> bool:
     """Whether every rank calls this within ``seconds`` of the others. All get the same answer."""
-    store = _store(group)
+    store = group_store(group)
     turn = f"arrival/{store.add(f'arrivals/{group.rank()}', 1)}"
     complete = store.add(f"{turn}/count", 1) == group.size()
     deadline = time.monotonic() + seconds
@@ -64,7 +60,7 @@ def all_arrive(group: dist.ProcessGroup, seconds: float) -> bool:
 
 def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tuple["Team", int]:
     """Adds a member to the group's team, which is made if need be. All ranks call this."""
-    store, rank = _store(group), group.rank()
+    store, rank = group_store(group), group.rank()
     number = store.add(f"members/{rank}", 1)
     key = f"team of/{number}"
     with registry.teams_lock:

@@ -4,12 +4,11 @@ The vote goes through the group's store. A collective would pair up with one of 
 a rank ran a forward pass alone, or had an optimizer that the others lack.
 """
 
-import os
 import time
 
 import torch.distributed as dist
 
-from .. import _torch
+from ..comm.attempts import group_store
 from ..comm.gate import digest
 
 WAIT_SECONDS = 60.0
@@ -18,9 +17,7 @@ YES, LATE = "yes", "late"
 
 def vote(group: dist.ProcessGroup, name: str, params: list[str], objection: str | None) -> str:
     """YES, LATE if a rank did not come in time, or some rank's objection. All get the same."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store may be an earlier one's
-    topic = f"zero1_optim/{attempt}/run/{digest([name, sorted(params)])}"
-    store = dist.PrefixStore(topic, _torch.group_store(group))
+    store = dist.PrefixStore(f"run/{digest([name, sorted(params)])}", group_store(group))
     turn = str(store.add(f"turns/{group.rank()}", 1))
     order = str(digest(params))
     if store.compare_set(f"{turn}/order", "", order).decode() != order:
