@@ -56,7 +56,7 @@ DEFAULT_CASES = (
     Case("4-ranks", ranks=4, rounds=24),
     Case("fused", fused=True, rounds=20),
     Case("small-tensors", model="deep", rounds=20),
-    Case("slow-link", tokens=128, link_mbit=2000, rounds=3, steps=2),
+    Case("slow-link", tokens=128, link_mbit=2000, rounds=8, steps=2),
     Case("compute-heavy", tokens=384, rounds=8, steps=2),
     Case("untied", model="36m-untied", rounds=4),
     Case("one-process", ranks=1, steady_heap=True, rounds=150, steps=1, contenders=_ALONE),
