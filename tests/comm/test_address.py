@@ -15,7 +15,8 @@ from tests import simdevice
 from tests.harness import LOOPBACK, cpu_only, ranks, run
 from zero1_optim import ShardedOptimizer
 from zero1_optim._registry import registry
-from zero1_optim.comm import address, team
+from zero1_optim.comm import address
+from zero1_optim.comm.attempts import group_store
 from zero1_optim.comm.link import Link, PeerLost, host_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
@@ -57,7 +58,7 @@ def join(tcp):
 
 
 def choose(timeout=TIMEOUT):
-    return address.choose_address(dist.group.WORLD, team._store(dist.group.WORLD), timeout)
+    return address.choose_address(dist.group.WORLD, group_store(dist.group.WORLD), timeout)
 
 
 def link_address():
@@ -206,7 +207,7 @@ def test_a_rank_that_never_comes():
         with pytest.raises(RuntimeError, match="waited 0.3 s .* must build the ShardedOptimizer"):
             choose(short := timedelta(seconds=0.3))
         with pytest.raises(RuntimeError, match=f"used {IB}.*GLOO_SOCKET_IFNAME"):
-            Link(team._store(dist.group.WORLD), 0, 2, short, IB)
+            Link(group_store(dist.group.WORLD), 0, 2, short, IB)
     dist.all_reduce(torch.ones(1))
 
 
@@ -216,7 +217,7 @@ def test_a_rank_that_never_comes():
 def test_closing_hangs_up_on_every_interface(count):
     os.environ["GLOO_SOCKET_IFNAME"] = ",".join([LOOPBACK] * count)
     before = len(sockets("ESTABLISHED"))
-    link = Link(team._store(dist.group.WORLD), dist.get_rank(), 2, TIMEOUT, None)
+    link = Link(group_store(dist.group.WORLD), dist.get_rank(), 2, TIMEOUT, None)
     assert len(sockets("ESTABLISHED")) == before + count
     # Work that is under way keeps its connection open, unless that is closed outright.
     waiting = [link.post(tag, receives=[(1 - link.rank, host_bytes(1))]) for tag in range(count)]
