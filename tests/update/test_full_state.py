@@ -15,6 +15,7 @@ from torch import nn
 from tests.harness import ON_GPU, cpu_only, ranks
 from tests.reference import ADAMW, SGD, Job, assert_same, batch, compare, mlp, rank, train, whole
 from zero1_optim import ShardedOptimizer
+from zero1_optim.update import exposure
 from zero1_optim.update.exposure import Exposure
 
 
@@ -263,9 +264,10 @@ def test_edits_through_held_entries_are_not_dated_before_a_barrier():
 def test_a_peer_that_has_sent_a_message_is_still_waited_for():
     job, message = compare(optimizer=SGD()), torch.ones(1, device="cpu")
     held = moments(job)
+    exposure._SETTLE_SECONDS, exposure._CATCH_UP_SECONDS = 0.1, 3.0
     if rank():
         sending = dist.isend(message, 0)
-        time.sleep(2.5)
+        time.sleep(0.6)
     for tensor in held:
         tensor.zero_()
     if rank():
@@ -377,6 +379,48 @@ def test_equal_edits_need_no_barrier_where_one_rank_lacks_a_parameter():
     if entry := job.opt.state[job.module[4].bias]:
         entry["exp_avg_sq"].zero_()
     assert not job.opt.state_dict()["state"][5]["exp_avg_sq"].any()
+
+
+@pytest.mark.parametrize("partition", ["elements", "tensors"])
+@pytest.mark.parametrize("edits_its_own", [False, True])
+@ranks(2, timeout=30)
+def test_a_peer_is_slow_to_edit_what_the_saving_rank_does_not_hold(partition, edits_its_own):
+    job = compare(optimizer=ADAMW(), partition=partition)
+    params = list(job.module.parameters())
+    held = torch.tensor([bool(job.opt.state.get(p)) for p in params], device="cpu").int()
+    dist.broadcast(held, 0)
+    last = held.tolist().index(0)
+    exposure._SETTLE_SECONDS = 0.1
+
+    def reset(chosen):
+        for entry in filter(None, map(job.opt.state.get, chosen)):
+            entry["exp_avg"].zero_()
+
+    reset((params[:last] + params[last + 1 :]) * edits_its_own)
+    time.sleep(0.6 * rank())
+    reset([params[last]])
+    if rank() == 0 and edits_its_own:
+        assert not job.opt.state_dict()["state"][last]["exp_avg"].any()
+    elif rank() == 0:  # for all that it can tell, the edit comes after the save
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
+            job.opt.state_dict()
+    dist.barrier()
+
+
+@ranks(2, timeout=30)
+def test_a_peer_that_may_still_be_editing_is_not_waited_for_forever(tmp_path):
+    job = compare(optimizer=ADAMW(), partition="tensors")
+    exposure._SETTLE_SECONDS, exposure._CATCH_UP_SECONDS = 0.1, 1.0
+    for edits in (False, True):
+        for tensor in moments(job) * edits:
+            tensor.zero_()
+        if rank() == 0:
+            with pytest.warns(UserWarning, match="waited 1 s for rank 1 to finish.*barrier"):
+                assert len(job.opt.state_dict()["state"]) == len([*job.module.parameters()])
+            (tmp_path / str(edits)).touch()
+        while not (tmp_path / str(edits)).exists():
+            time.sleep(0.01)
+        dist.barrier()
 
 
 @ranks(2)

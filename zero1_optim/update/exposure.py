@@ -8,6 +8,7 @@ From then on its tensors are marked between steps, and edits are counted, so tha
 import contextlib
 import functools
 import time
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from .partial import Partial, Watched
 from .runs import State
 
 _SETTLE_SECONDS = 2.0  # for a peer to get past its own edits
-_CATCH_UP_SECONDS = 60.0  # for one that is known to be behind
+_CATCH_UP_SECONDS = 60.0  # for one that is behind, or may be
 
 
 class _Edits(NamedTuple):
@@ -46,6 +47,12 @@ class _Edits(NamedTuple):
         """Whether it reads, after a collective that came after all the other's edits."""
         reads = self.reading or self.has_read
         return reads and 0 <= other.used_at < min(self.progress, other.progress)
+
+    def may_trail(self, other: "_Edits") -> bool:
+        """Whether it may yet reach edits that the other skipped, holding no part of the values."""
+        under_way = not (self.reading or self.has_read or self.blocked)
+        unsynced = other.used_at >= min(self.progress, other.progress)
+        return under_way and unsynced and not self.most.keys() <= other.most.keys()
 
 
 class _Value(NamedTuple):
@@ -115,7 +122,8 @@ class Exposure:
         try:
             mine = self._edits()
             self._last_read = mine.changes, mine.total, mine.progress
-            before = {r: self._settled(r, mine) for r in topology.sharing if r != topology.rank}
+            start, peers = time.monotonic(), (r for r in topology.sharing if r != topology.rank)
+            before = {rank: self._settled(rank, mine, start) for rank in peers}
             yield
         finally:
             self._reading = False
@@ -129,14 +137,22 @@ class Exposure:
                     "them. Edit state inside `with optimizer.full_state():`, or call "
                     "dist.barrier() between the edits and state_dict(), whichever comes first"
                 )
+        if unsure := [rank for rank, theirs in before.items() if theirs.may_trail(mine)]:
+            warnings.warn(
+                f"state_dict() waited {_CATCH_UP_SECONDS:.0f} s for "
+                f"{self.channel.monitor.name(unsure)} to finish with optimizer.state, and lacks "
+                "any edit that is still to be made there. Call dist.barrier() between the last "
+                "use of optimizer.state and state_dict()",
+                stacklevel=2,
+            )
 
-    def _settled(self, rank: int, mine: _Edits) -> _Edits:
-        start = time.monotonic()
+    def _settled(self, rank: int, mine: _Edits, start: float) -> _Edits:
         while True:
             theirs = self._ask(rank)
             late = theirs.changes < mine.changes  # so it takes a step's own writes for edits
             behind = mine.exceeds(theirs) and not theirs.has_passed(mine)
-            limit = _CATCH_UP_SECONDS if late or behind else _SETTLE_SECONDS
+            patient = late or behind or theirs.may_trail(mine)
+            limit = _CATCH_UP_SECONDS if patient else _SETTLE_SECONDS
             untouched = mine.used_at < 0 and not mine.total
             beside = (theirs.reading and not behind) or theirs.has_passed(mine)
             settled = not late and (untouched or beside or theirs.blocked)
