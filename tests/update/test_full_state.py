@@ -18,6 +18,8 @@ from zero1_optim import ShardedOptimizer
 from zero1_optim.update import exposure
 from zero1_optim.update.exposure import Exposure
 
+UNDATED = "state_dict.. includes edits that rank 1 .*barrier"
+
 
 def moments(job):
     return [v for entry in job.opt.state.values() for v in entry.values() if v.dim()]
@@ -172,6 +174,7 @@ def test_one_ranks_state_dict_has_exactly_its_own_edits(partition):
         return [entry["momentum_buffer"] for entry in job.opt.state_dict()["state"].values()]
 
     time.sleep(0.2 * rank())  # the peer is behind
+    warnings.filterwarnings("ignore", UNDATED)
     for tensor in moments(job):
         tensor.zero_()
     assert rank() or not any(buffer.any() for buffer in buffers())
@@ -400,10 +403,66 @@ def test_a_peer_is_slow_to_edit_what_the_saving_rank_does_not_hold(partition, ed
     time.sleep(0.6 * rank())
     reset([params[last]])
     if rank() == 0 and edits_its_own:
-        assert not job.opt.state_dict()["state"][last]["exp_avg"].any()
+        with pytest.warns(UserWarning, match=UNDATED):
+            assert not job.opt.state_dict()["state"][last]["exp_avg"].any()
     elif rank() == 0:  # for all that it can tell, the edit comes after the save
         with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
             job.opt.state_dict()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("then", ["barrier", "save"])
+@pytest.mark.parametrize("barrier_first", [False, True])
+@ranks(2, timeout=30)
+def test_edits_after_a_save_to_what_the_saving_rank_does_not_hold(barrier_first, then):
+    """Each rank makes one edit to each value, so the counts agree."""
+    job = compare(optimizer=ADAMW(), partition="tensors")
+
+    def reset(name):
+        for entry in filter(None, job.opt.state.values()):
+            entry[name].zero_()
+
+    reset("exp_avg")
+    if barrier_first:
+        dist.barrier()
+    if rank() == 0:
+        with pytest.warns(UserWarning, match=UNDATED):
+            job.opt.state_dict()
+    reset("exp_avg_sq")
+    if then == "save":
+        try:
+            job.opt.state_dict()
+        except RuntimeError as error:  # its peer has edited meanwhile
+            assert rank() == 1 and "rank 0 has made other edits" in str(error)
+    dist.barrier()
+    assert not any(e["exp_avg_sq"].any() for e in job.opt.state_dict()["state"].values())
+
+
+@ranks(2, simulated=True, timeout=60)
+def test_edits_that_are_known_to_come_before_a_save_are_silent():
+    first, second = jobs = [compare(optimizer=ADAMW(), partition="tensors") for _ in range(2)]
+    warnings.simplefilter("error")
+
+    def all_save():
+        time.sleep(0.1 * rank())
+        first.opt.state_dict()
+        time.sleep(0.1 * (1 - rank()))
+        second.opt.state_dict()
+
+    for between in (dist.barrier, all_save):
+        for job in jobs:
+            train(job, 1)
+        for tensor in moments(first) + moments(second):
+            tensor.zero_()
+        between()
+        if rank() == 0:
+            assert not any(e["exp_avg"].any() for e in first.opt.state_dict()["state"].values())
+        dist.barrier()
+
+    train(first, 1)
+    for entry in first.opt.state.values():
+        entry.update({name: value.cpu() for name, value in entry.items()})
+    assert rank() or all(e["exp_avg"].any() for e in first.opt.state_dict()["state"].values())
     dist.barrier()
 
 

@@ -8,6 +8,7 @@ From then on its tensors are marked between steps, and edits are counted, so tha
 import contextlib
 import functools
 import time
+import traceback
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -37,6 +38,8 @@ class _Edits(NamedTuple):
     progress: int
     reading: bool  # whether it is in some optimizer's state_dict() too
     has_read: bool  # whether it has left this one's, with no edit or collective since
+    edited: list[str]  # the values in `most` that were changed, and not merely moved
+    read_at: list[int]  # the places in the program where it has read with exactly these edits
     blocked: bool = False  # whether it has gone on and waits for the rank that asks
 
     def exceeds(self, other: "_Edits") -> bool:
@@ -54,6 +57,16 @@ class _Edits(NamedTuple):
         unsynced = other.used_at >= min(self.progress, other.progress)
         return under_way and unsynced and not self.most.keys() <= other.most.keys()
 
+    def may_lead(self, other: "_Edits") -> bool:
+        """Whether it has edits that the other cannot count, which may follow the other's read.
+
+        A collective or a read that both have come to shows that they do not. Without one, a loop
+        that edits and then saves looks the same as one that saves between two edits.
+        """
+        unsynced = self.used_at >= min(self.progress, other.progress)
+        apart = set(self.read_at).isdisjoint(other.read_at)
+        return unsynced and apart and not other.most.keys() >= set(self.edited)
+
 
 class _Value(NamedTuple):
     identity: int = 0
@@ -69,13 +82,14 @@ class Exposure:
         self._state, self._reading = state, False
         self._changes_begun = self._changes = 0
         self._last_read: tuple[int, int, int] | None = None  # changes, edits and progress by then
+        self._read_at: dict[tuple[int, int], set[int]] = {}  # for the latest changes and edits
         self._before: dict[tuple[int, Any], _Value] | None = None  # until it is marked
         self._numbers: dict[int, int] = {}  # the parameters', by id()
         self._lives: dict[int, weakref.ref[Any]] = {}  # each marked tensor's storage, by its id()
         self._used_at = -1  # negative if nobody has asked since the last joint change
 
     def note_use(self) -> None:
-        """No edit comes after the latest call of this, except as `_edits` finds."""
+        """No edit comes after the latest call of this, except as `_count` finds."""
         if self.channel is not None:
             self._used_at = self.channel.monitor.progress()
             self.channel.copier.note_queued()
@@ -118,6 +132,9 @@ class Exposure:
     def same_edits(self) -> Iterator[None]:
         """Raises unless the peers' state, as it is read inside, has had this rank's edits."""
         assert self.channel is not None
+        place = hash(tuple(line for _, line in traceback.walk_stack(None)))
+        for each in list(registry.exposures):
+            each._note_read(place)
         topology, self._reading = self.channel.topology, True
         try:
             mine = self._edits()
@@ -145,6 +162,18 @@ class Exposure:
                 "use of optimizer.state and state_dict()",
                 stacklevel=2,
             )
+        elif unsure := [rank for rank, theirs in before.items() if theirs.may_lead(mine)]:
+            warnings.warn(
+                f"state_dict() includes edits that {self.channel.monitor.name(unsure)} made to "
+                "optimizer.state, and cannot tell whether the loop makes them before this call or "
+                "after it. Edit state inside `with optimizer.full_state():`, or call "
+                "dist.barrier() between the edits and state_dict(), on both sides if need be",
+                stacklevel=2,
+            )
+
+    def _note_read(self, place: int) -> None:
+        so_far = self._changes, self._count()[1]
+        self._read_at = {so_far: {*self._read_at.get(so_far, ()), place}}
 
     def _settled(self, rank: int, mine: _Edits, start: float) -> _Edits:
         while True:
@@ -166,9 +195,22 @@ class Exposure:
         return _Edits(*edits)._replace(blocked=self.channel.monitor.is_ahead(status))
 
     def _edits(self) -> _Edits:
-        changes, marked = self._changes, self._before
+        changes = self._changes
+        most, total, edited, untimed = self._count()
+        assert self.channel is not None
+        progress = self.channel.monitor.progress()
+        used_at = progress if untimed else self._used_at
+        reading = any(each._reading for each in (self, *registry.exposures))
+        has_read = self._last_read == (changes, total, progress)
+        read_at = list(self._read_at.get((changes, total), ()))
+        return _Edits(changes, most, total, used_at, progress, reading, has_read, edited, read_at)
+
+    def _count(self) -> tuple[dict[str, int], int, list[str], bool]:
+        """`most`, `total` and `edited` of `_Edits`, and whether an edit's time is unknown."""
+        marked = self._before
         before, now = ({}, {}) if marked is None else (marked, self._snapshot())
         most, total, untimed, lives = {"": 0}, 0, False, self._lives
+        edited = []
         for param, name in before | now:
             old, new = before.get((param, name), _Value()), now.get((param, name), _Value())
             if new.identity == old.identity:
@@ -178,14 +220,12 @@ class Exposure:
                 count = 1
                 untimed |= old.identity not in lives or lives[old.identity]() is not None
             total += count
-            for scope in ("", f"{name} {self._numbers.get(param)}"):
+            value = f"{name} {self._numbers.get(param)}"
+            for scope in ("", value):
                 most[scope] = max(most.get(scope, 0), count)
-        assert self.channel is not None
-        progress = self.channel.monitor.progress()
-        used_at = progress if untimed else self._used_at
-        reading = any(each._reading for each in (self, *registry.exposures))
-        has_read = self._last_read == (changes, total, progress)
-        return _Edits(changes, most, total, used_at, progress, reading, has_read)
+            if count and len({old.device, new.device} - {None}) < 2:
+                edited.append(value)
+        return most, total, edited, untimed
 
     def _entries(self) -> dict[int, State]:
         return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}
