@@ -413,20 +413,21 @@ def test_a_peer_is_slow_to_edit_what_the_saving_rank_does_not_hold(partition, ed
 
 @pytest.mark.parametrize("then", ["barrier", "save"])
 @pytest.mark.parametrize("barrier_first", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
 @ranks(2, timeout=30)
-def test_edits_after_a_save_to_what_the_saving_rank_does_not_hold(barrier_first, then):
+def test_edits_after_a_save_to_what_the_saving_rank_does_not_hold(in_place, barrier_first, then):
     """Each rank makes one edit to each value, so the counts agree."""
     job = compare(optimizer=ADAMW(), partition="tensors")
 
     def reset(name):
         for entry in filter(None, job.opt.state.values()):
-            entry[name].zero_()
+            entry[name] = entry[name].zero_() if in_place else torch.zeros_like(entry[name])
 
     reset("exp_avg")
     if barrier_first:
         dist.barrier()
     if rank() == 0:
-        with pytest.warns(UserWarning, match=UNDATED):
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
             job.opt.state_dict()
     reset("exp_avg_sq")
     if then == "save":
@@ -436,6 +437,45 @@ def test_edits_after_a_save_to_what_the_saving_rank_does_not_hold(barrier_first,
             assert rank() == 1 and "rank 0 has made other edits" in str(error)
     dist.barrier()
     assert not any(e["exp_avg_sq"].any() for e in job.opt.state_dict()["state"].values())
+
+
+@ranks(2, timeout=30)
+def test_a_save_from_inside_the_loop_that_edits_warns():
+    job = compare(optimizer=ADAMW(), partition="tensors")
+    for name in ("exp_avg", "exp_avg_sq"):
+        for entry in filter(None, job.opt.state.values()):
+            entry[name].zero_()
+        if rank() == 0 and name == "exp_avg":
+            with pytest.warns(UserWarning, match=UNDATED):
+                job.opt.state_dict()
+    dist.barrier()
+
+
+@ranks(2, timeout=30)
+def test_reading_state_after_a_save_is_no_edit():
+    job = compare(optimizer=ADAMW(), partition="tensors")
+    for tensor in moments(job):
+        tensor.zero_()
+    if rank() == 0:
+        with pytest.warns(UserWarning, match=UNDATED):
+            assert not any(e["exp_avg"].any() for e in job.opt.state_dict()["state"].values())
+    assert not any(tensor.any() for tensor in moments(job))
+    dist.barrier()
+
+
+@ranks(2, timeout=30)
+def test_a_peer_that_never_reaches_the_edits_in_time(tmp_path):
+    job = compare(optimizer=ADAMW(), partition="tensors")
+    exposure._SETTLE_SECONDS, exposure._CATCH_UP_SECONDS = 0.1, 0.5
+    while rank() and not (tmp_path / "tried").exists():
+        time.sleep(0.01)
+    for tensor in moments(job):
+        tensor.zero_()
+    if rank() == 0:
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
+            job.opt.state_dict()
+        (tmp_path / "tried").touch()
+    dist.barrier()
 
 
 @ranks(2, simulated=True, timeout=60)

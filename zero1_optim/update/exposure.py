@@ -7,6 +7,8 @@ From then on its tensors are marked between steps, and edits are counted, so tha
 
 import contextlib
 import functools
+import inspect
+import threading
 import time
 import traceback
 import warnings
@@ -40,6 +42,7 @@ class _Edits(NamedTuple):
     has_read: bool  # whether it has left this one's, with no edit or collective since
     edited: list[str]  # the values in `most` that were changed, and not merely moved
     read_at: list[int]  # the places in the program where it has read with exactly these edits
+    last_edit: list[int]  # the `_place` of the latest one, or empty if none was seen
     blocked: bool = False  # whether it has gone on and waits for the rank that asks
 
     def exceeds(self, other: "_Edits") -> bool:
@@ -67,6 +70,11 @@ class _Edits(NamedTuple):
         apart = set(self.read_at).isdisjoint(other.read_at)
         return unsynced and apart and not other.most.keys() >= set(self.edited)
 
+    def is_elsewhere(self, other: "_Edits", read: list[int]) -> bool:
+        """Whether the source shows what the counts cannot: it edits after the read, or is late."""
+        leads = self.may_lead(other) and self.last_edit > max(read, other.last_edit)
+        return leads or (self.may_trail(other) and self.last_edit < other.last_edit)
+
 
 class _Value(NamedTuple):
     identity: int = 0
@@ -87,6 +95,12 @@ class Exposure:
         self._numbers: dict[int, int] = {}  # the parameters', by id()
         self._lives: dict[int, weakref.ref[Any]] = {}  # each marked tensor's storage, by its id()
         self._used_at = -1  # negative if nobody has asked since the last joint change
+        self._last_edit: list[int] = []
+
+    def note_edit(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._last_edit = _place()
+        self.note_use()
 
     def note_use(self) -> None:
         """No edit comes after the latest call of this, except as `_count` finds."""
@@ -106,7 +120,7 @@ class Exposure:
     def mark(self, layout: Layout) -> None:
         """After a joint change of the state."""
         if self.begun and layout.plan.world_size > 1:
-            self._numbers, self._used_at = layout.params.numbers, -1
+            self._numbers, self._used_at, self._last_edit = layout.params.numbers, -1, []
             registry.exposures.add(self)
             dropped = functools.partial(_note_drop, weakref.ref(self))
             for key, entry in self._entries().items():
@@ -132,9 +146,9 @@ class Exposure:
     def same_edits(self) -> Iterator[None]:
         """Raises unless the peers' state, as it is read inside, has had this rank's edits."""
         assert self.channel is not None
-        place = hash(tuple(line for _, line in traceback.walk_stack(None)))
+        place = _place()
         for each in list(registry.exposures):
-            each._note_read(place)
+            each._note_read(hash(tuple(place)))
         topology, self._reading = self.channel.topology, True
         try:
             mine = self._edits()
@@ -147,7 +161,8 @@ class Exposure:
         for rank, theirs in before.items():
             ahead = theirs.exceeds(mine) and not mine.has_passed(theirs)
             behind = mine.exceeds(theirs) and not (theirs.blocked or theirs.has_passed(mine))
-            if ahead or behind or self._ask(rank).total != theirs.total:
+            differs = ahead or behind or theirs.is_elsewhere(mine, place)
+            if differs or self._ask(rank).total != theirs.total:
                 raise RuntimeError(
                     f"{self.channel.monitor.name([rank])} has made other edits to optimizer.state "
                     "than this rank so far, so state_dict() would mix state from before and after "
@@ -203,7 +218,8 @@ class Exposure:
         reading = any(each._reading for each in (self, *registry.exposures))
         has_read = self._last_read == (changes, total, progress)
         read_at = list(self._read_at.get((changes, total), ()))
-        return _Edits(changes, most, total, used_at, progress, reading, has_read, edited, read_at)
+        counts = changes, most, total, used_at, progress
+        return _Edits(*counts, reading, has_read, edited, read_at, self._last_edit)
 
     def _count(self) -> tuple[dict[str, int], int, list[str], bool]:
         """`most`, `total` and `edited` of `_Edits`, and whether an edit's time is unknown."""
@@ -246,6 +262,11 @@ class Exposure:
         return _Value(id(value), _torch.version(value), value.device, moved)
 
 
+def _place() -> list[int]:
+    """The line of each call under way, outermost first, so that places sort in source order."""
+    return [line or 0 for _, line in traceback.walk_stack(inspect.currentframe())][::-1]
+
+
 def _note_drop(exposure: "weakref.ref[Exposure]", storage: Any) -> None:
     if (alive := exposure()) is not None:
-        alive.note_use()
+        alive.note_edit()

@@ -31,11 +31,14 @@ class Watched(Tensor):
                 return copy.deepcopy(args[0].as_subclass(Tensor), args[1])
             if name in ("reduce_ex", "repr", "format"):  # what is saved is a plain tensor
                 return func(args[0].as_subclass(Tensor), *args[1:], **(kwargs or {}))
+            given = [t for arg in args for t in (arg if isinstance(arg, list | tuple) else [arg])]
+            targets = [t for t in (*given, (kwargs or {}).get("out")) if isinstance(t, Watched)]
+            versions = list(map(_torch.version, targets))
             # Unlike .data, this shares the version counter, so that a write is seen.
             result = args[0].detach() if func == _DATA else func(*args, **(kwargs or {}))
+            wrote = versions != list(map(_torch.version, targets))
             for exposure in list(registry.exposures):
-                exposure.note_use()
-            given = [t for arg in args for t in (arg if isinstance(arg, list | tuple) else [arg])]
+                (exposure.note_edit if wrote else exposure.note_use)()
             held = next((arg for arg in given if type(arg) is cls), None)
             first = result[0] if isinstance(result, list | tuple) and result else result
             made = held is not None and type(first) is Tensor and not name.startswith("new")
