@@ -543,3 +543,12 @@ def test_a_peer_that_offloads_its_state_has_not_edited_it():
         for tensor in entry.values():
             tensor.data = tensor.cpu()
     dist.barrier()
+
+
+@ranks(2)
+def test_state_is_read_in_inference_mode():
+    job = compare(optimizer=ADAMW())
+    with torch.inference_mode():
+        for tensor in moments(job):
+            assert (tensor.abs().add_(1) >= 1).all()
+    train(job, 1)

@@ -32,7 +32,7 @@ class Watched(Tensor):
             if name in ("reduce_ex", "repr", "format"):  # what is saved is a plain tensor
                 return func(args[0].as_subclass(Tensor), *args[1:], **(kwargs or {}))
             given = [t for arg in args for t in (arg if isinstance(arg, list | tuple) else [arg])]
-            targets = [t for t in (*given, (kwargs or {}).get("out")) if isinstance(t, Watched)]
+            targets = [t for t in (*given, (kwargs or {}).get("out")) if _has_version(t)]
             versions = list(map(_torch.version, targets))
             # Unlike .data, this shares the version counter, so that a write is seen.
             result = args[0].detach() if func == _DATA else func(*args, **(kwargs or {}))
@@ -62,6 +62,10 @@ class Partial(Watched):
 
 
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+def _has_version(value: Any) -> bool:
+    return isinstance(value, Watched) and not value.is_inference()
 
 
 def _is_everything(index: Any, part: Tensor | None) -> bool:
