@@ -122,7 +122,7 @@ def test_indexing_and_reducing_a_part_warn_once():
         registry.warned_of_partial_state = False
         with pytest.warns(UserWarning, match="full_state") as caught:
             use(held), use(held)
-        assert len(caught) == 1
+        assert [warning.filename for warning in caught] == [use.__code__.co_filename]
 
 
 @ranks(2)

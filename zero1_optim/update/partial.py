@@ -6,6 +6,8 @@ as they are. An index or a reduction means something else than for the plain opt
 """
 
 import copy
+import inspect
+import traceback
 import warnings
 from typing import Any
 
@@ -77,11 +79,14 @@ def _is_everything(index: Any, part: Tensor | None) -> bool:
 def _warn(name: str) -> None:
     if not registry.warned_of_partial_state:
         registry.warned_of_partial_state = True
+        stack = traceback.walk_stack(inspect.currentframe())
+        modules = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in stack)
+        users = (n for n, top in enumerate(modules, 1) if top not in ("torch", "zero1_optim"))
         warnings.warn(
             f"{name} was applied to a tensor from optimizer.state that holds only this rank's part "
             "of the parameter, flattened, so the result is not the plain optimizer's. Index and "
             "reduce state inside `with optimizer.full_state():`, on all ranks",
-            stacklevel=4,
+            stacklevel=next(users, 1),
         )
 
 
