@@ -552,3 +552,58 @@ def test_state_is_read_in_inference_mode():
         for tensor in moments(job):
             assert (tensor.abs().add_(1) >= 1).all()
     train(job, 1)
+
+
+@pytest.mark.parametrize("saved_before", [False, True])
+@ranks(2, timeout=30)
+def test_a_late_peer_that_has_not_used_its_state_or_has_just_saved(saved_before):
+    params = [nn.Parameter(torch.ones(size)) for size in (90, 80)]
+    optimizer = ShardedOptimizer(torch.optim.AdamW, params, partition="tensors")
+    sum(map(torch.sum, params)).backward()
+    optimizer.step()
+    exposure._SETTLE_SECONDS = 0.1
+    if saved_before:
+        assert optimizer.state
+        dist.barrier()
+        optimizer.state_dict()
+    time.sleep(0.8 * rank())
+    if entry := optimizer.state[params[1]]:
+        assert rank() == 1
+        entry["exp_avg"].zero_()
+    if rank() == 0:
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
+            optimizer.state_dict()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("partition", ["elements", "tensors"])
+@ranks(2, timeout=30)
+def test_work_that_leaves_the_saved_state_alone_is_no_edit(partition):
+    job, other = (compare(optimizer=ADAMW(), partition=partition) for _ in range(2))
+    warnings.simplefilter("error")
+    for tensor in moments(job):
+        tensor.zero_()
+    dist.barrier()
+    assert job.opt.state
+    if rank() == 0:
+        assert not any(e["exp_avg"].any() for e in job.opt.state_dict()["state"].values())
+    for tensor in moments(job):
+        tensor.sqrt().add_(1)
+    for tensor in moments(other):
+        tensor.zero_()
+    dist.barrier()
+
+
+@ranks(2, timeout=30)
+def test_a_peer_that_edits_a_replaced_tensor_is_noticed():
+    job = compare(optimizer=SGD())
+    for entry in filter(None, job.opt.state.values()):
+        entry["momentum_buffer"] = torch.ones(entry["momentum_buffer"].shape)
+    dist.barrier()
+    if rank() == 0:
+        time.sleep(0.3)
+        with pytest.raises(RuntimeError, match="rank 1 has made other edits"):
+            job.opt.state_dict()
+    for tensor in moments(job):
+        tensor.zero_()
+    dist.barrier()

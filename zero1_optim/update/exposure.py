@@ -37,7 +37,9 @@ class _Edits(NamedTuple):
     most: dict[str, int]  # of any one value: of all (""), and of each by name and parameter
     total: int
     used_at: int  # its `Monitor.progress` when it last used the state
+    edited_at: int  # and when it can last have edited it
     progress: int
+    reads: int  # its state_dict() calls since its last collective
     reading: bool  # whether it is in some optimizer's state_dict() too
     has_read: bool  # whether it has left this one's, with no edit or collective since
     edited: list[str]  # the values in `most` that were changed, and not merely moved
@@ -56,7 +58,8 @@ class _Edits(NamedTuple):
 
     def may_trail(self, other: "_Edits") -> bool:
         """Whether it may yet reach edits that the other skipped, holding no part of the values."""
-        under_way = not (self.reading or self.has_read or self.blocked)
+        beside = (self.reading or self.has_read) and self.reads >= other.reads
+        under_way = not (beside or self.blocked)
         unsynced = other.used_at >= min(self.progress, other.progress)
         return under_way and unsynced and not self.most.keys() <= other.most.keys()
 
@@ -66,7 +69,7 @@ class _Edits(NamedTuple):
         A collective or a read that both have come to shows that they do not. Without one, a loop
         that edits and then saves looks the same as one that saves between two edits.
         """
-        unsynced = self.used_at >= min(self.progress, other.progress)
+        unsynced = self.edited_at >= min(self.progress, other.progress)
         apart = set(self.read_at).isdisjoint(other.read_at)
         return unsynced and apart and not other.most.keys() >= set(self.edited)
 
@@ -74,6 +77,14 @@ class _Edits(NamedTuple):
         """Whether the source shows what the counts cannot: it edits after the read, or is late."""
         leads = self.may_lead(other) and self.last_edit > max(read, other.last_edit)
         return leads or (self.may_trail(other) and self.last_edit < other.last_edit)
+
+
+class _Count(NamedTuple):
+    most: dict[str, int]  # these three as in `_Edits`
+    total: int
+    edited: list[str]
+    replaced: bool  # whether a value is another tensor now, whose edits `note_edit` does not see
+    untimed: bool  # whether even `note_use` may have missed an edit
 
 
 class _Value(NamedTuple):
@@ -95,12 +106,23 @@ class Exposure:
         self._numbers: dict[int, int] = {}  # the parameters', by id()
         self._lives: dict[int, weakref.ref[Any]] = {}  # each marked tensor's storage, by its id()
         self._used_at = -1  # negative if nobody has asked since the last joint change
+        self._edited_at = -1
         self._last_edit: list[int] = []
+        self._homes: set[int] = set()  # the id() of each storage in `_lives`
+        self._reads = (0, 0)  # the progress at the latest state_dict(), and how many it has seen
+
+    def note_writes(self, written: list[Tensor]) -> None:
+        """After an operation on marked tensors, which may be copies or another optimizer's."""
+        if any(id(tensor.untyped_storage()) in self._homes for tensor in written):
+            self.note_edit()
+        else:
+            self.note_use()
 
     def note_edit(self) -> None:
         if threading.current_thread() is threading.main_thread():
             self._last_edit = _place()
         self.note_use()
+        self._edited_at = self._used_at
 
     def note_use(self) -> None:
         """No edit comes after the latest call of this, except as `_count` finds."""
@@ -111,7 +133,7 @@ class Exposure:
     def unmark(self) -> None:
         """Before the optimizer itself works on the state."""
         self._changes_begun += 1
-        self._lives = {}
+        self._lives, self._homes = {}, set()
         for entry in self._entries().values() if self.begun else ():
             for value in entry.values():
                 if isinstance(value, Watched):
@@ -120,7 +142,8 @@ class Exposure:
     def mark(self, layout: Layout) -> None:
         """After a joint change of the state."""
         if self.begun and layout.plan.world_size > 1:
-            self._numbers, self._used_at, self._last_edit = layout.params.numbers, -1, []
+            self._numbers, self._last_edit = layout.params.numbers, []
+            self._used_at = self._edited_at = -1
             registry.exposures.add(self)
             dropped = functools.partial(_note_drop, weakref.ref(self))
             for key, entry in self._entries().items():
@@ -129,6 +152,7 @@ class Exposure:
                     # Not the tensor itself, as swap_tensors refuses one with a weakref.
                     if value.layout is torch.strided:
                         self._lives[id(value)] = weakref.ref(value.untyped_storage(), dropped)
+                        self._homes.add(id(value.untyped_storage()))
                     value.__class__ = Partial if value.shape == part else Watched
             self._before = self._snapshot()
         self._changes = self._changes_begun
@@ -147,7 +171,7 @@ class Exposure:
         """Raises unless the peers' state, as it is read inside, has had this rank's edits."""
         assert self.channel is not None
         place = _place()
-        for each in list(registry.exposures):
+        for each in {self, *registry.exposures}:
             each._note_read(hash(tuple(place)))
         topology, self._reading = self.channel.topology, True
         try:
@@ -187,8 +211,15 @@ class Exposure:
             )
 
     def _note_read(self, place: int) -> None:
-        so_far = self._changes, self._count()[1]
+        if self.channel is not None:
+            progress = self.channel.monitor.progress()
+            self._reads = progress, self._reads_at(progress) + 1
+        so_far = self._changes, self._count().total
         self._read_at = {so_far: {*self._read_at.get(so_far, ()), place}}
+
+    def _reads_at(self, progress: int) -> int:
+        latest, reads = self._reads
+        return reads if latest == progress else 0
 
     def _settled(self, rank: int, mine: _Edits, start: float) -> _Edits:
         while True:
@@ -198,7 +229,7 @@ class Exposure:
             patient = late or behind or theirs.may_trail(mine)
             limit = _CATCH_UP_SECONDS if patient else _SETTLE_SECONDS
             untouched = mine.used_at < 0 and not mine.total
-            beside = (theirs.reading and not behind) or theirs.has_passed(mine)
+            beside = (theirs.reading and not patient) or theirs.has_passed(mine)
             settled = not late and (untouched or beside or theirs.blocked)
             if settled or time.monotonic() > start + limit:
                 return theirs
@@ -211,29 +242,31 @@ class Exposure:
 
     def _edits(self) -> _Edits:
         changes = self._changes
-        most, total, edited, untimed = self._count()
+        most, total, edited, replaced, untimed = self._count()
         assert self.channel is not None
         progress = self.channel.monitor.progress()
         used_at = progress if untimed else self._used_at
+        edited_at = used_at if replaced or self._edited_at < 0 else self._edited_at
         reading = any(each._reading for each in (self, *registry.exposures))
         has_read = self._last_read == (changes, total, progress)
         read_at = list(self._read_at.get((changes, total), ()))
-        counts = changes, most, total, used_at, progress
+        counts = changes, most, total, used_at, edited_at, progress, self._reads_at(progress)
         return _Edits(*counts, reading, has_read, edited, read_at, self._last_edit)
 
-    def _count(self) -> tuple[dict[str, int], int, list[str], bool]:
-        """`most`, `total` and `edited` of `_Edits`, and whether an edit's time is unknown."""
-        marked = self._before
-        before, now = ({}, {}) if marked is None else (marked, self._snapshot())
-        most, total, untimed, lives = {"": 0}, 0, False, self._lives
-        edited = []
+    def _count(self) -> _Count:
+        before, lives = self._before, self._lives
+        if before is None:  # so it may hold any value
+            return _Count({"": 0, "unseen": 0}, 0, [], False, False)
+        now, most, total, edited = self._snapshot(), {"": 0}, 0, []
+        replaced = untimed = False
         for param, name in before | now:
             old, new = before.get((param, name), _Value()), now.get((param, name), _Value())
             if new.identity == old.identity:
                 assigned = new.moved > old.moved and new.device == old.device  # not offloaded
                 count = new.version - old.version + assigned
+                replaced |= assigned
             else:  # A write to an entry's dict is noted only if it frees the old tensor.
-                count = 1
+                count, replaced = 1 + new.version, True
                 untimed |= old.identity not in lives or lives[old.identity]() is not None
             total += count
             value = f"{name} {self._numbers.get(param)}"
@@ -241,7 +274,7 @@ class Exposure:
                 most[scope] = max(most.get(scope, 0), count)
             if count and len({old.device, new.device} - {None}) < 2:
                 edited.append(value)
-        return most, total, edited, untimed
+        return _Count(most, total, edited, replaced, untimed)
 
     def _entries(self) -> dict[int, State]:
         return {id(key): entry for key, entry in list(self._state.items()) if type(entry) is dict}

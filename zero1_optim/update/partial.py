@@ -11,7 +11,7 @@ import traceback
 import warnings
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from .. import _torch
 from .._registry import registry
@@ -34,13 +34,13 @@ class Watched(Tensor):
             if name in ("reduce_ex", "repr", "format"):  # what is saved is a plain tensor
                 return func(args[0].as_subclass(Tensor), *args[1:], **(kwargs or {}))
             given = [t for arg in args for t in (arg if isinstance(arg, list | tuple) else [arg])]
-            targets = [t for t in (*given, (kwargs or {}).get("out")) if _has_version(t)]
+            targets: list[Tensor] = [*filter(_is_tracked, (*given, (kwargs or {}).get("out", 0)))]
             versions = list(map(_torch.version, targets))
             # Unlike .data, this shares the version counter, so that a write is seen.
             result = args[0].detach() if func == _DATA else func(*args, **(kwargs or {}))
-            wrote = versions != list(map(_torch.version, targets))
+            written = [t for t, old in zip(targets, versions) if _torch.version(t) != old]
             for exposure in list(registry.exposures):
-                (exposure.note_edit if wrote else exposure.note_use)()
+                exposure.note_writes(written)
             held = next((arg for arg in given if type(arg) is cls), None)
             first = result[0] if isinstance(result, list | tuple) and result else result
             made = held is not None and type(first) is Tensor and not name.startswith("new")
@@ -66,8 +66,9 @@ class Partial(Watched):
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-def _has_version(value: Any) -> bool:
-    return isinstance(value, Watched) and not value.is_inference()
+def _is_tracked(value: Any) -> bool:
+    """Whether it is marked, and has a storage and a version counter."""
+    return isinstance(value, Watched) and value.layout is strided and not value.is_inference()
 
 
 def _is_everything(index: Any, part: Tensor | None) -> bool:
