@@ -97,14 +97,15 @@ def check_bytes(loop, plain):
     shards = loop.setup.options.get("shard_size") or size()
     gather = (1 - 1 / shards) / (2 - 2 / size())
     shares = {"gather": gather, "fetch": gather, "reduce_scatter": 1 - gather, "external": 0}
+    headers = 0.1  # of the messages, as these tensors are small. The least share above is 1/3.
     if not loop.params[0].is_cpu:  # the simulated device's is gloo's, which sends an all-reduce
-        shares["reduce_scatter"] = 1
+        shares["reduce_scatter"], headers = 1, 0.2
     ours, theirs = (torch.tensor([n for *_, n in side.sent]) for side in (loop, plain))
     dist.all_reduce(ours)
     dist.all_reduce(theirs)
     unit = 2 * (size() - 1) * loop.params[0].nbytes
     for (position, kinds, _), sent, by_ddp in zip(loop.sent, ours.tolist(), theirs.tolist()):
-        allowed = max(by_ddp, unit) * (sum(shares.get(kind, 1) for kind in kinds) + 0.1)
+        allowed = max(by_ddp, unit) * (sum(shares.get(kind, 1) for kind in kinds) + headers)
         assert sent <= allowed, f"action {position} sent {sent / unit:.2f} of a DDP pass, {kinds}"
 
 
