@@ -117,7 +117,7 @@ stream_of = torch._C._accelerator_getStream  # the current one, by the device's 
 will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 
 
-def share_memory(a: Tensor, b: Tensor) -> bool:
+def share_memory(a: Any, b: Any) -> bool:
     return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
@@ -132,10 +132,6 @@ def has_memory_alone(tensor: Tensor) -> bool:
         return False
     # Memory that was borrowed, as from NumPy, cannot be resized.
     return tensor.untyped_storage().resizable() and users(tensor) == users(tensor.new_empty(0))
-
-
-def shares_memory(a: Any, b: Any) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 # Autograd.

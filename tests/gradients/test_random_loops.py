@@ -97,7 +97,7 @@ def check_bytes(loop, plain):
     shards = loop.setup.options.get("shard_size") or size()
     gather = (1 - 1 / shards) / (2 - 2 / size())
     shares = {"gather": gather, "fetch": gather, "reduce_scatter": 1 - gather, "external": 0}
-    headers = 0.1  # of the messages, as these tensors are small. The least share above is 1/3.
+    headers = 0.1  # of the messages, as these tensors are small. A stray exchange is 1/3 or more.
     if not loop.params[0].is_cpu:  # the simulated device's is gloo's, which sends an all-reduce
         shares["reduce_scatter"], headers = 1, 0.2
     ours, theirs = (torch.tensor([n for *_, n in side.sent]) for side in (loop, plain))

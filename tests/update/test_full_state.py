@@ -25,6 +25,15 @@ def moments(job):
     return [v for entry in job.opt.state.values() for v in entry.values() if v.dim()]
 
 
+def one_tensor_each():
+    """Two parameters after a step, each owned whole by one of two ranks."""
+    params = [nn.Parameter(torch.ones(size)) for size in (90, 80)]
+    optimizer = ShardedOptimizer(torch.optim.AdamW, params, partition="tensors")
+    sum(map(torch.sum, params)).backward()
+    optimizer.step()
+    return params, optimizer
+
+
 @ranks(1, 3, simulated=True)
 def test_rows_are_reset_and_norms_logged():
     warnings.simplefilter("error", UserWarning)
@@ -216,10 +225,7 @@ def test_all_ranks_save_after_edits_that_only_the_owner_sees():
 
 @ranks(2, timeout=20)
 def test_a_peer_that_has_saved_and_gone_on_is_not_waited_for(tmp_path):
-    params = [nn.Parameter(torch.ones(size)) for size in (90, 80)]
-    optimizer = ShardedOptimizer(torch.optim.AdamW, params, partition="tensors")
-    sum(map(torch.sum, params)).backward()
-    optimizer.step()
+    params, optimizer = one_tensor_each()
     owner = bool(optimizer.state.pop(params[0], None))
     dist.barrier()
     time.sleep(2.3 * owner)  # longer than its peer waits for it
@@ -557,10 +563,7 @@ def test_state_is_read_in_inference_mode():
 @pytest.mark.parametrize("saved_before", [False, True])
 @ranks(2, timeout=30)
 def test_a_late_peer_that_has_not_used_its_state_or_has_just_saved(saved_before):
-    params = [nn.Parameter(torch.ones(size)) for size in (90, 80)]
-    optimizer = ShardedOptimizer(torch.optim.AdamW, params, partition="tensors")
-    sum(map(torch.sum, params)).backward()
-    optimizer.step()
+    params, optimizer = one_tensor_each()
     exposure._SETTLE_SECONDS = 0.1
     if saved_before:
         assert optimizer.state

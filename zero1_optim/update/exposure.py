@@ -7,7 +7,7 @@ From then on its tensors are marked between steps, and edits are counted, so tha
 
 import contextlib
 import functools
-import inspect
+import sys
 import threading
 import time
 import traceback
@@ -23,6 +23,7 @@ from .. import _torch
 from .._registry import registry
 from ..comm.channel import Channel
 from ..layout.parameters import Layout
+from .edits import Edits
 from .partial import Partial, Watched
 from .runs import State
 
@@ -30,57 +31,8 @@ _SETTLE_SECONDS = 2.0  # for a peer to get past its own edits
 _CATCH_UP_SECONDS = 60.0  # for one that is behind, or may be
 
 
-class _Edits(NamedTuple):
-    """One rank's, since the last joint change of the state."""
-
-    changes: int  # joint ones that it has finished
-    most: dict[str, int]  # of any one value: of all (""), and of each by name and parameter
-    total: int
-    used_at: int  # its `Monitor.progress` when it last used the state
-    edited_at: int  # and when it can last have edited it
-    progress: int
-    reads: int  # its state_dict() calls since its last collective
-    reading: bool  # whether it is in some optimizer's state_dict() too
-    has_read: bool  # whether it has left this one's, with no edit or collective since
-    edited: list[str]  # the values in `most` that were changed, and not merely moved
-    read_at: list[int]  # the places in the program where it has read with exactly these edits
-    last_edit: list[int]  # the `_place` of the latest one, or empty if none was seen
-    blocked: bool = False  # whether it has gone on and waits for the rank that asks
-
-    def exceeds(self, other: "_Edits") -> bool:
-        """Whether it has made more edits to values of which both hold a part."""
-        return any(count > other.most.get(scope, count) for scope, count in self.most.items())
-
-    def has_passed(self, other: "_Edits") -> bool:
-        """Whether it reads, after a collective that came after all the other's edits."""
-        reads = self.reading or self.has_read
-        return reads and 0 <= other.used_at < min(self.progress, other.progress)
-
-    def may_trail(self, other: "_Edits") -> bool:
-        """Whether it may yet reach edits that the other skipped, holding no part of the values."""
-        beside = (self.reading or self.has_read) and self.reads >= other.reads
-        under_way = not (beside or self.blocked)
-        unsynced = other.used_at >= min(self.progress, other.progress)
-        return under_way and unsynced and not self.most.keys() <= other.most.keys()
-
-    def may_lead(self, other: "_Edits") -> bool:
-        """Whether it has edits that the other cannot count, which may follow the other's read.
-
-        A collective or a read that both have come to shows that they do not. Without one, a loop
-        that edits and then saves looks the same as one that saves between two edits.
-        """
-        unsynced = self.edited_at >= min(self.progress, other.progress)
-        apart = set(self.read_at).isdisjoint(other.read_at)
-        return unsynced and apart and not other.most.keys() >= set(self.edited)
-
-    def is_elsewhere(self, other: "_Edits", read: list[int]) -> bool:
-        """Whether the source shows what the counts cannot: it edits after the read, or is late."""
-        leads = self.may_lead(other) and self.last_edit > max(read, other.last_edit)
-        return leads or (self.may_trail(other) and self.last_edit < other.last_edit)
-
-
 class _Count(NamedTuple):
-    most: dict[str, int]  # these three as in `_Edits`
+    most: dict[str, int]  # these three as in `Edits`
     total: int
     edited: list[str]
     replaced: bool  # whether a value is another tensor now, whose edits `note_edit` does not see
@@ -221,7 +173,7 @@ class Exposure:
         latest, reads = self._reads
         return reads if latest == progress else 0
 
-    def _settled(self, rank: int, mine: _Edits, start: float) -> _Edits:
+    def _settled(self, rank: int, mine: Edits, start: float) -> Edits:
         while True:
             theirs = self._ask(rank)
             late = theirs.changes < mine.changes  # so it takes a step's own writes for edits
@@ -235,12 +187,12 @@ class Exposure:
                 return theirs
             time.sleep(0.01)
 
-    def _ask(self, rank: int) -> _Edits:
+    def _ask(self, rank: int) -> Edits:
         assert self.channel is not None
         status, *edits = self.channel.ask(rank, "edits", "its optimizer state")
-        return _Edits(*edits)._replace(blocked=self.channel.monitor.is_ahead(status))
+        return Edits(*edits)._replace(blocked=self.channel.monitor.is_ahead(status))
 
-    def _edits(self) -> _Edits:
+    def _edits(self) -> Edits:
         changes = self._changes
         most, total, edited, replaced, untimed = self._count()
         assert self.channel is not None
@@ -251,7 +203,7 @@ class Exposure:
         has_read = self._last_read == (changes, total, progress)
         read_at = list(self._read_at.get((changes, total), ()))
         counts = changes, most, total, used_at, edited_at, progress, self._reads_at(progress)
-        return _Edits(*counts, reading, has_read, edited, read_at, self._last_edit)
+        return Edits(*counts, reading, has_read, edited, read_at, self._last_edit)
 
     def _count(self) -> _Count:
         before, lives = self._before, self._lives
@@ -297,7 +249,7 @@ class Exposure:
 
 def _place() -> list[int]:
     """The line of each call under way, outermost first, so that places sort in source order."""
-    return [line or 0 for _, line in traceback.walk_stack(inspect.currentframe())][::-1]
+    return [line or 0 for _, line in traceback.walk_stack(sys._getframe())][::-1]
 
 
 def _note_drop(exposure: "weakref.ref[Exposure]", storage: Any) -> None:

@@ -6,7 +6,7 @@ as they are. An index or a reduction means something else than for the plain opt
 """
 
 import copy
-import inspect
+import sys
 import traceback
 import warnings
 from typing import Any
@@ -54,7 +54,7 @@ class Watched(Tensor):
             elif made and (batched or first is result):
                 old = set(map(id, given))
                 for new in (t for t in (result if batched else [result]) if id(t) not in old):
-                    if cls is Partial or _torch.shares_memory(new, held):
+                    if cls is Partial or _torch.share_memory(new, held):
                         new.__class__ = cls
         return result
 
@@ -80,7 +80,7 @@ def _is_everything(index: Any, part: Tensor | None) -> bool:
 def _warn(name: str) -> None:
     if not registry.warned_of_partial_state:
         registry.warned_of_partial_state = True
-        stack = traceback.walk_stack(inspect.currentframe())
+        stack = traceback.walk_stack(sys._getframe())
         modules = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in stack)
         users = (n for n, top in enumerate(modules, 1) if top not in ("torch", "zero1_optim"))
         warnings.warn(
