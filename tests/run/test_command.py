@@ -167,5 +167,7 @@ def test_an_unedited_script(launcher, script, variables, tmp_path):
             assert result["state"] == pytest.approx(0.5 if sharded else 1, abs=0.01)
             assert result["traffic"] == pytest.approx(expected["traffic"], abs=0.02)
             assert result["steps"] == (3 if resumed else 6)
+            assert len(result["norms"]) == result["steps"]
+            assert result["norms"] == pytest.approx(expected["norms"][-result["steps"] :], rel=1e-4)
     saved = [path for path in (tmp_path / "ours").rglob("*") if path.is_file()]
     assert len(saved) > 2 and not any(b"zero1_optim" in path.read_bytes() for path in saved)

@@ -18,7 +18,7 @@ for epoch in range(1 if record.RESUME else 0, 2):
         with accelerator.accumulate(model):
             accelerator.backward(model(inputs).square().mean())
             if accelerator.sync_gradients:
-                accelerator.clip_grad_norm_(model.parameters(), 0.05)
+                record.note_norm(accelerator.clip_grad_norm_(model.parameters(), 0.05))
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()

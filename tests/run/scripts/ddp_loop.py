@@ -21,7 +21,7 @@ def main(rank=None):
             part.load_state_dict(state)
     for step in range(3 if record.RESUME else 0, 6):
         model(record.DATA.view(6, 2, 2, 7)[step, dist.get_rank()]).square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        record.note_norm(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05))
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()

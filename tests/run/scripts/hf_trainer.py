@@ -16,6 +16,10 @@ class Steps(TrainerCallback):
     def on_step_end(self, *args, **kw):
         record.note_step()
 
+    def on_log(self, *args, logs, **kw):
+        if "grad_norm" in logs:
+            record.note_norm(logs["grad_norm"])
+
 
 arguments = TrainingArguments(
     str(record.OUT),
@@ -29,6 +33,7 @@ arguments = TrainingArguments(
     max_grad_norm=0.05,
     max_steps=6,
     save_steps=3,
+    logging_steps=1,
     report_to=[],
 )
 data = [{"inputs": row} for row in record.DATA]

@@ -17,6 +17,9 @@ class Module(L.LightningModule):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.05, eps=0.1)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
+    def on_before_optimizer_step(self, optimizer):
+        record.note_norm(torch.nn.utils.get_total_norm([p.grad for p in self.parameters()]))
+
     def on_train_batch_end(self, outputs, inputs, index):
         if (index + 1) % self.trainer.accumulate_grad_batches == 0:
             record.note_step()
