@@ -1,8 +1,8 @@
+import os
 import weakref
 
 import pytest
 import torch
-from torch.distributed.checkpoint import FileSystemReader
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.memory import PeakMeter, can_measure
@@ -24,30 +24,18 @@ TENSORS = {
 }
 
 
+def opened(folder):
+    return Store(folder, os.listdir(folder))
+
+
 @pytest.mark.parametrize("name", TENSORS)
 def test_a_tensor_comes_back_plain_and_compact(name, tmp_path):
     write(tmp_path, TENSORS)
-    read = Store(tmp_path).read(name)
+    read = opened(tmp_path).read(name)
     torch.testing.assert_close(read, TENSORS[name].detach(), rtol=0, atol=0)
     assert type(read) is torch.Tensor and read.is_contiguous()
     assert not (read.is_conj() or read.is_neg() or read.requires_grad)
     assert read.untyped_storage().nbytes() == read.nbytes
-
-
-def test_a_reader_may_fill_a_tensor_through_views(tmp_path, monkeypatch):
-    """Torch does not promise how its reader fills a tensor."""
-
-    def read_data(self, plan, planner):
-        (item,) = plan.items
-        for row, values in zip(planner.resolve_tensor(item).detach()[0], GRID[0]):
-            row.copy_(values)
-        future = torch.futures.Future()
-        future.set_result(None)
-        return future
-
-    write(tmp_path, {"grid": GRID})
-    monkeypatch.setattr(FileSystemReader, "read_data", read_data)
-    assert torch.equal(Store(tmp_path).read("grid"), GRID)
 
 
 @pytest.mark.skipif(not can_measure("cpu"), reason="needs Linux with glibc")
@@ -55,7 +43,7 @@ def test_a_tensor_is_in_memory_once_while_it_is_read(tmp_path):
     write(tmp_path, {"small": torch.ones(4), "large": torch.ones(1 << 23)})
 
     def copies():
-        store = Store(tmp_path)
+        store = opened(tmp_path)
         store.read("small")  # loads the code
         meter = PeakMeter(torch.device("cpu"))
         large = store.read("large")
@@ -120,4 +108,4 @@ def test_on_the_cpu_only_views_are_copied(views, peak, files, tmp_path, monkeypa
     with HostCopies() as copies:
         write(tmp_path, values)
     assert (copies.peak, len(list(tmp_path.glob("*.distcp")))) == (peak, files)
-    assert all(torch.equal(Store(tmp_path).read(name), row) for name, row in values.items())
+    assert all(torch.equal(opened(tmp_path).read(name), row) for name, row in values.items())

@@ -100,7 +100,7 @@ class _Model:
         self._mastered: dict[str, tuple[int, torch.dtype]] = {}
         for number, parameter in enumerate(manifest.parameters if masters else []):
             form = self.forms.get(parameter.name)
-            dtype = getattr(torch, parameter.update_dtype.removeprefix("torch."))
+            dtype = parameter.dtype()
             if form and form.dtype != dtype:
                 self.forms[parameter.name] = form._replace(dtype=dtype)
                 self._mastered[parameter.name] = number, dtype

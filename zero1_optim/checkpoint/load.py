@@ -31,7 +31,7 @@ def load_checkpoint(
     same world size each rank gets its own ``extra`` and buffers back, and else the first rank's.
 
     A checkpoint that is damaged or does not fit is refused on every rank, with nothing changed.
-    Load only checkpoints that you trust: part of the format is a pickle.
+    It can run no code that ``torch.load(weights_only=True)`` would refuse.
     """
     if optimizer is None:
         return _load_weights(path, model)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from ..engine.engine import Engine
 from ..layout.plan import Bucket, Plan, Span
 
@@ -18,6 +20,7 @@ VERSION = 2  # a manifest that needs none of its fields is written as version 1
 FILE_NAME = "manifest.json"
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 RESTORE = "restore it from a copy, or load an earlier checkpoint"
+_LISTED = re.compile(r"(rank|weights)-\d+/(?!\.\.?$)[^/\\:\0]+")
 
 
 class Weight(NamedTuple):
@@ -34,6 +37,9 @@ class Parameter(NamedTuple):
     # [start, stop, offset, shard, owner]: element i of the range belongs to the owner or, if that
     # is None, to rank (offset + i - start) // shard.
     ranges: list[list[Any]]
+
+    def dtype(self) -> torch.dtype:
+        return vars(torch)[self.update_dtype.removeprefix("torch.")]  # getattr() may import
 
 
 class File(NamedTuple):
@@ -88,16 +94,39 @@ class Manifest:
             )
         if body.pop("sha256", None) != _checksum(body):
             raise RuntimeError(f"{file} has been altered: its checksum does not match; {RESTORE}")
-        return cls(
-            body["data"],
-            body["world_size"],
-            body["optimizer"],
-            [Parameter(**fields) for fields in body["parameters"]],
-            {name: Weight(**fields) for name, fields in body["weights"].items()},
-            [{name: File(**fields) for name, fields in own.items()} for own in body["files"]],
-            body.get("owners"),
-            body.get("slices"),
-        )
+        try:
+            manifest = cls(
+                body["data"],
+                body["world_size"],
+                body["optimizer"],
+                [Parameter(**fields) for fields in body["parameters"]],
+                {name: Weight(**fields) for name, fields in body["weights"].items()},
+                [{name: File(**fields) for name, fields in own.items()} for own in body["files"]],
+                body.get("owners"),
+                body.get("slices"),
+            )
+            manifest._check()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise RuntimeError(
+                f"{file} is not as save_checkpoint() writes it ({type(error).__name__}: {error}); "
+                f"{RESTORE}"
+            ) from error
+        return manifest
+
+    def _check(self) -> None:
+        """Anyone can compute the checksum, so what becomes a path or a name is not trusted."""
+        if not DATA_FOLDER.fullmatch(self.data):
+            raise ValueError(f"{self.data!r} is not a data folder beside it")
+        for name in (name for own in self.files for name in own):
+            if not _LISTED.fullmatch(name):
+                raise ValueError(f"{name!r} is not a file of its data folder")
+        writers = [weight.rank for weight in self.weights.values() if weight.rank is not None]
+        for rank in writers + (self.owners or []):
+            if type(rank) is not int or not 0 <= rank < self.world_size:
+                raise ValueError(f"{rank!r} is not one of its ranks")
+        for parameter in self.parameters:
+            if not isinstance(parameter.dtype(), torch.dtype):
+                raise ValueError(f"{parameter.update_dtype!r} is not a dtype")
 
 
 def is_manifest(file: Path) -> bool:

@@ -121,9 +121,13 @@ class Saved:
         from .store import Store  # torch.distributed.checkpoint is slow to import
 
         if part not in self._stores:
-            for files in [] if self._verified else self.manifest.files:
-                folder.verify(
-                    self._data, {n: f for n, f in files.items() if Path(n).parent.name == part.name}
-                )
-            self._stores[part] = Store(part)
+            files = {
+                name: file
+                for own in self.manifest.files
+                for name, file in own.items()
+                if name.startswith(f"{part.name}/")
+            }
+            if not self._verified:
+                folder.verify(self._data, files)
+            self._stores[part] = Store(part, {name.partition("/")[2] for name in files})
         return self._stores[part]

@@ -1,23 +1,25 @@
 """Named values in one folder of torch.distributed.checkpoint, written and read by one rank.
 
-This drives the planner and the storage itself. ``dcp.save`` and ``dcp.load`` run collectives on the
-default group, which hang when a rank dies, and torch 2.6 has no way to turn them off.
+This drives torch's planner and writer itself. ``dcp.save`` runs collectives on the default group,
+which hang when a rank dies, and torch 2.6 has no way to turn them off. torch's reader is not used,
+as it runs whatever the index says.
 """
 
 import io
+import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 
-from .. import _torch
+from . import index
+from .manifest import RESTORE
 from .safetensors_file import Form
 from .values import is_dense
 
@@ -108,67 +110,61 @@ def write(folder: Path, values: Mapping[str, Any]) -> None:
     writer.finish(metadata, results)
 
 
-class _Taker(Tensor):
-    """Keeps the tensor that the reader would copy into it, which is then not in memory twice."""
+class _Window(io.RawIOBase):
+    """A stretch of a file as a file of its own, so that its bytes are not in memory twice."""
 
-    taken: Tensor | None = None
-    # Views are then plain tensors: what is copied into one does arrive.
-    __torch_function__ = _torch.disabled_torch_function
+    def __init__(self, stream: BinaryIO, offset: int, length: int) -> None:
+        self._stream, self._start, self._stop = stream, offset, offset + length
+        stream.seek(offset)
 
-    def detach(self) -> Tensor:
-        return self
+    def tell(self) -> int:
+        return self._stream.tell() - self._start
 
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        self.taken = other.resolve_conj().resolve_neg().contiguous()
-        return self
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: self._start, os.SEEK_END: self._stop}
+        return self._stream.seek(origins.get(whence, self._stream.tell()) + offset) - self._start
 
-
-class _Receiver(dcp.DefaultLoadPlanner):
-    def __init__(self, value: Any) -> None:
-        super().__init__()
-        self.value = value
-
-    def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
-        return self.value
-
-    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        (self.value,) = torch.load(value, map_location="cpu", weights_only=True)
+    def readinto(self, buffer: Any) -> int:
+        left = max(0, self._stop - self._stream.tell())
+        return self._stream.readinto(memoryview(buffer)[:left])  # type: ignore[attr-defined]
 
 
 class Store:
-    """Reads what `write` wrote. Making one unpickles the folder's index."""
+    """Reads what `write` wrote, from no other files in the folder than those named."""
 
-    def __init__(self, folder: Path) -> None:
-        self._reader = dcp.FileSystemReader(folder)
-        self._metadata = self._reader.read_metadata()
-        self._reader.set_up_storage_reader(self._metadata, True)
+    def __init__(self, folder: Path, files: Collection[str]) -> None:
+        self._folder, self._entries = folder, index.read(folder, files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._metadata.state_dict_metadata
+        return name in self._entries
 
     def form(self, name: str) -> Form | None:
         """None for what is not a dense tensor."""
-        saved = self._metadata.state_dict_metadata[name]
-        if not isinstance(saved, dcp.TensorStorageMetadata):
-            return None
-        return Form(saved.properties.dtype, list(saved.size))
+        return self._entry(name).form
 
     def read(self, name: str, into: Tensor | None = None) -> Any:
         """A value on the CPU. A dense tensor goes ``into`` the given one, if any."""
-        saved = self._metadata.state_dict_metadata[name]
-        if into is None and isinstance(saved, dcp.TensorStorageMetadata):
-            # It takes memory only if the reader finds another way to fill it.
-            blank = torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
-            taker = blank.as_subclass(_Taker)
-            self.read(name, taker)
-            return blank if taker.taken is None else taker.taken
-        receiver = _Receiver(into)
-        plan = create_default_local_load_plan({name: into}, self._metadata)
-        try:
-            self._reader.read_data(plan, receiver).wait()
-        except pickle.UnpicklingError as error:
-            raise RuntimeError(
-                f"{name} in {self._reader.path} holds a class that is not allowed here; pass it to "
-                f"torch.serialization.add_safe_globals, as the job that saved it did. {error}"
-            ) from error
-        return receiver.value
+        file, offset, length, form = self._entry(name)
+        with open(self._folder / file, "rb") as stream:
+            window: Any = _Window(stream, offset, length)
+            try:
+                value = torch.load(window, map_location="cpu", weights_only=True, mmap=False)
+            except pickle.UnpicklingError as error:
+                raise RuntimeError(
+                    f"{name} in {self._folder} holds a class that is not allowed here; pass it to "
+                    f"torch.serialization.add_safe_globals, as the job that saved it did. {error}"
+                ) from error
+        if form is None:
+            (value,) = value
+        elif is_dense(value) and form == (value.dtype, list(value.shape)):
+            value = value.detach()
+        else:
+            raise RuntimeError(f"{name} in {self._folder} is not what its index says; {RESTORE}")
+        if into is not None:
+            return into.copy_(value)
+        return value.resolve_conj().resolve_neg().contiguous() if form else value
+
+    def _entry(self, name: str) -> index.Entry:
+        if name not in self._entries:
+            raise RuntimeError(f"{name} is missing from {self._folder}; {RESTORE}")
+        return self._entries[name]
