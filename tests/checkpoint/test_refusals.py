@@ -51,6 +51,7 @@ def test_any_damage_to_any_file(tmp_path):
     model, optimizer = build(1, lr=0.01)
     train(model, optimizer, [5])
     files = sorted(file.relative_to(good) for file in good.rglob("*") if file.is_file())
+    files.remove(next(name for name in files if name.name == "manifest-copy.json"))
     assert len(files) == 9
     for name in files:
         for damage in (flip_a_bit, truncate, type(good).unlink):
@@ -58,8 +59,7 @@ def test_any_damage_to_any_file(tmp_path):
                 shutil.copytree(good, bad, dirs_exist_ok=True)
                 damage(bad / name)
             dist.barrier()
-            error = RuntimeError if (bad / "manifest.json").exists() else FileNotFoundError
-            with refused(model, optimizer, error, re.escape(str(bad / name))):
+            with refused(model, optimizer, RuntimeError, re.escape(str(bad / name))):
                 load_checkpoint(bad, model, optimizer)
     train(model, optimizer, [6])
 
@@ -143,6 +143,8 @@ def test_a_fault_that_one_rank_alone_has(tmp_path):
     model, optimizer = build(1)
     with refused(model, optimizer, RuntimeError, "the ranks see different checkpoints"):
         load_checkpoint(tmp_path / str(rank()), model, optimizer)
+    with refused(model, optimizer, RuntimeError, "the ranks see different checkpoints"):
+        load_checkpoint(tmp_path / ["0", "unmounted"][rank()], model, optimizer)
     with refused(model, optimizer, RuntimeError, "rank 0 does not see .*, which rank 1 wrote"):
         save_checkpoint(tmp_path / str(rank()), model, optimizer, "new")
     assert len(list(tmp_path.glob("0/data-*"))) == 1

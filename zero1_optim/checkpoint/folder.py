@@ -7,21 +7,20 @@ checkpoint, so there is no moment at which the manifest names data that is incom
 import contextlib
 import errno
 import hashlib
+import logging
 import os
-import re
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from .manifest import DATA_FOLDER, FILE_NAME, FORMAT, RESTORE, File, Manifest, is_manifest
-from .strangers import refuse_stranger
+from . import data_folders
+from .manifest import COPY_NAME, FILE_NAME, FORMAT, RESTORE, File, Manifest, is_manifest
+from .strangers import refuse_broken_links, refuse_stranger
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_OURS = re.compile(
-    r"slice-\d+(/data-\w+)?|(slice-\d+/(data-\w+/)?)?"
-    r"(manifest\.json(\.tmp)?|(rank|weights)-\d+(/\.metadata(\.tmp)?|/__\d+_\d+\.distcp)?)"
-)  # all that a save makes in a data folder
 _READ_BYTES = 1 << 20
+_log = logging.getLogger("zero1_optim")
 
 
 class CannotRename(RuntimeError):
@@ -51,19 +50,37 @@ def weights_folder(data: Path, rank: int) -> Path:
     return data / f"weights-{rank}"
 
 
+def find_manifest(path: Path) -> Manifest | None:
+    """None only if no save has ever finished at the path."""
+    file = path / FILE_NAME
+    if file.is_file():
+        return Manifest.read(file)
+    if file.is_symlink() and not file.exists():  # as when git-annex or DVC has not fetched it
+        found = list(filter(data_folders.may_be_finished, data_folders.listed(path)))
+        if len(found) == 1 and (copy := found[0] / COPY_NAME).is_file():
+            _log.warning("%s is a link whose target is away, so %s is read instead", file, copy)
+            return Manifest.read(copy)
+    refuse_stranger(path)
+    return None
+
+
+def nothing_saved(path: Path) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{path / FILE_NAME} does not exist, so no save to {path} has been completed; pass the "
+        "folder that save_checkpoint() was given, on a file system that all ranks share"
+    )
+
+
 def read_manifest(path: Path) -> Manifest:
-    if not (path / FILE_NAME).is_file():
-        refuse_stranger(path)
-        raise FileNotFoundError(
-            f"{path / FILE_NAME} does not exist, so no save to {path} has been completed; pass the "
-            "folder that save_checkpoint() was given, on a file system that all ranks share"
-        )
-    return Manifest.read(path / FILE_NAME)
+    if (manifest := find_manifest(path)) is None:
+        raise nothing_saved(path)
+    return manifest
 
 
 def claim(data: Path) -> None:
     """Makes a save's data folder, after freeing the space that interrupted saves took."""
     path = data.parent
+    refuse_broken_links(path)
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(
             f"{path} is a file, but a checkpoint is a folder; use another path"
@@ -83,6 +100,8 @@ def claim(data: Path) -> None:
     try:
         with writing(path):
             check_renames(data / FILE_NAME)
+            (data / FILE_NAME).write_bytes(b"")  # the draft, which marks the folder as unfinished
+            _sync(data)
     except BaseException:
         sweep(path)
         raise
@@ -105,7 +124,7 @@ def check_renames(file: Path) -> None:
                 "whole one. Nothing was written; use a local or shared disk, and copy from there"
             ) from None
     finally:
-        for probe in (file, other):
+        for probe in (other, file):
             with contextlib.suppress(OSError):
                 probe.unlink()
 
@@ -166,44 +185,52 @@ def unseen(data: Path, files: dict[str, File]) -> Path | None:
 
 
 def commit(path: Path, manifest: Manifest) -> None:
-    draft = path / manifest.data / FILE_NAME
-    with open(draft, "wb") as stream:
-        stream.write(manifest.encode())
-        stream.flush()
-        os.fsync(stream.fileno())
-    _sync(draft.parent)
+    earlier = []
+    with contextlib.suppress(
+        FileNotFoundError, RuntimeError
+    ):  # then its data is unknown, and stays
+        before = Manifest.read(path / FILE_NAME)
+        earlier = [n for n in (before.data, *(before.replaces or ())) if (path / n).exists()]
+    data, text = path / manifest.data, replace(manifest, replaces=earlier or None).encode()
+    for name in (COPY_NAME, FILE_NAME):
+        with open(data / name, "wb") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+    _sync(data)
     _sync(path)
-    os.replace(draft, path / FILE_NAME)
+    os.replace(data / FILE_NAME, path / FILE_NAME)
 
 
-def settle(path: Path) -> None:
-    """Makes a commit durable, and removes the checkpoint before it."""
+def settle(path: Path, data: str) -> None:
+    """Makes the commit of a data folder durable, and removes the checkpoint before it."""
     _sync(path)
-    sweep(path)
+    _sync(path / data)  # which no longer has the draft
+    for kept in sweep(path):
+        _log.warning(
+            "%s was kept, as it may hold another checkpoint; delete it if you do not need it", kept
+        )
 
 
-def sweep(path: Path) -> None:
-    """Removes the data that the manifest does not name. What resists is left to the next save."""
+def sweep(path: Path) -> list[Path]:
+    """Removes the data of unfinished and replaced saves. What resists is left to the next save.
+
+    Returns the other data folders that the manifest does not name.
+    """
+    kept = []
     with contextlib.suppress(OSError, RuntimeError):  # with an unreadable manifest, all must stay
-        try:
-            current = Manifest.read(path / FILE_NAME).data
-        except FileNotFoundError:
-            current = None
-        for data in list(path.iterdir()):
-            if DATA_FOLDER.fullmatch(data.name) and data.name != current and not data.is_symlink():
+        file = path / FILE_NAME
+        current = Manifest.read(file) if os.path.lexists(file) else None
+        replaced = current.replaces or [] if current else []
+        for data in data_folders.listed(path):
+            if current and data.name == current.data:
+                continue
+            if data.name in replaced or not data_folders.may_be_finished(data):
                 _sync(path)  # or a power cut could bring back the manifest that names it
-                _remove(data)
-
-
-def _remove(data: Path) -> None:
-    for parent, folders, files in os.walk(data, topdown=False):
-        for names, remove in ((files, os.unlink), (folders, os.rmdir)):
-            for entry in (Path(parent, name) for name in names):
-                if _OURS.fullmatch(entry.relative_to(data).as_posix()):
-                    with contextlib.suppress(OSError):
-                        remove(entry)
-    with contextlib.suppress(OSError):
-        data.rmdir()
+                data_folders.remove(data)
+            else:
+                kept.append(data)
+    return kept
 
 
 def _sha256(file: Path) -> str:

@@ -1,6 +1,8 @@
 """Loading: every rank checks and stages its part, and only then is anything changed."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,13 @@ from ..comm.gate import Point
 from ..engine.background_save import finish_save
 from ..optimizer import ShardedOptimizer
 from . import fit, folder
+from .manifest import Manifest
 from .ranks import Ranks
 from .saved import Saved
 from .slices import Slices
 from .weights import Weights
+
+_NOTHING = object()  # in place of ``extra``, where nothing was saved
 
 
 @_torch.never_compile
@@ -25,7 +30,7 @@ def load_checkpoint(
     """Loads what `save_checkpoint` saved, and returns its ``extra``. All ranks call this.
 
     Without an optimizer it loads the weights alone, which any process may do by itself.
-    FileNotFoundError means that nothing was saved at ``path``.
+    FileNotFoundError means that no save has ever finished at ``path``, and nothing else.
 
     The world size, bucket size, partition and wrappers may differ from those that saved it. At the
     same world size each rank gets its own ``extra`` and buffers back, and else the first rank's.
@@ -33,29 +38,69 @@ def load_checkpoint(
     A checkpoint that is damaged or does not fit is refused on every rank, with nothing changed.
     It can run no code that ``torch.load(weights_only=True)`` would refuse.
     """
-    if optimizer is None:
-        return _load_weights(path, model)
+    with _nothing_is_missing(path):
+        if optimizer is None:
+            found = _load_weights(path, model)
+        else:
+            found = _load_together(path, model, optimizer)
+    if found is _NOTHING:
+        raise folder.nothing_saved(folder.local_path(path))
+    return found
+
+
+@contextlib.contextmanager
+def _nothing_is_missing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Scripts take FileNotFoundError for step 0, so no lost file or hook may raise it."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise RuntimeError(
+            f"a file is missing that the load of {os.fspath(path)} needs; restore it, and let no "
+            f"other job save there meanwhile ({error})"
+        ) from error
+
+
+def _load_together(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer
+) -> Any:
     ranks = Ranks(Point.LOAD_CHECKPOINT, model, optimizer)
     root = ranks.each(lambda: folder.local_path(path))
     if (slices := Slices.of(model, ranks)) is None:
-        return _load(ranks, root, model)
-    place = slices.each(lambda: ranks.each(lambda: slices.locate(root)))
-    slices.each(lambda: ranks.each(lambda: _verify(ranks, place)))  # before any slice changes
-    return slices.each(lambda: _load(ranks, place, model))
+        manifest = _find(ranks, root)
+        return _NOTHING if manifest is None else _load(ranks, root, manifest, model)
+    whole = slices.each(lambda: _find(ranks, root))
+    if not slices.same(whole and whole.data):
+        raise _different(ranks, root, whole)
+    if whole is None:
+        return _NOTHING
+    place = slices.locate(root, whole)
+    own = slices.each(lambda: ranks.each(lambda: _verified(ranks, place)))  # before any changes
+    return slices.each(lambda: _load(ranks, place, own, model))
 
 
-def _verify(ranks: Ranks, root: Path) -> None:
-    Saved(root, folder.read_manifest(root), 0).verify(ranks.rank, ranks.size)
+def _find(ranks: Ranks, root: Path) -> Manifest | None:
+    manifest = ranks.each(lambda: folder.find_manifest(root))
+    if not ranks.same(manifest and manifest.data):
+        raise _different(ranks, root, manifest)
+    return manifest
 
 
-def _load(ranks: Ranks, root: Path, model: nn.Module) -> Any:
+def _different(ranks: Ranks, root: Path, manifest: Manifest | None) -> RuntimeError:
+    mine = root / manifest.data if manifest else f"none in {root}"
+    return RuntimeError(
+        f"the ranks see different checkpoints ({ranks.name(ranks.rank)} has {mine}); pass the same "
+        "path on all, on a file system that they share"
+    )
+
+
+def _verified(ranks: Ranks, root: Path) -> Manifest:
+    manifest = folder.read_manifest(root)
+    Saved(root, manifest, 0).verify(ranks.rank, ranks.size)
+    return manifest
+
+
+def _load(ranks: Ranks, root: Path, manifest: Manifest, model: nn.Module) -> Any:
     engine = ranks.engine
-    manifest = ranks.each(lambda: folder.read_manifest(root))
-    if not ranks.same(manifest.data):
-        raise RuntimeError(
-            f"the ranks see different checkpoints ({ranks.name(ranks.rank)} has "
-            f"{root / manifest.data}); pass the same path on all, on a file system that they share"
-        )
     saved = Saved(root, manifest, ranks.rank if manifest.world_size == ranks.size else 0)
 
     def check() -> tuple[Weights, dict[int, int]]:
@@ -79,9 +124,11 @@ def _load_weights(path: str | os.PathLike[str], model: nn.Module) -> Any:
         )
     finish_save()
     root = folder.local_path(path)
+    if (manifest := folder.find_manifest(root)) is None:
+        return _NOTHING
     if (slices := Slices.of(model, None)) is not None:
-        root = slices.locate(root)
-    manifest = folder.read_manifest(root)
+        root = slices.locate(root, manifest)
+        manifest = folder.read_manifest(root)
     same_size = dist.is_initialized() and dist.get_world_size() == manifest.world_size
     saved, weights = Saved(root, manifest, dist.get_rank() if same_size else 0), Weights(model)
     fit.check_model(manifest, weights, with_optimizer=False)

@@ -18,6 +18,7 @@ from ..layout.plan import Bucket, Plan, Span
 FORMAT = "zero1_optim checkpoint"
 VERSION = 2  # a manifest that needs none of its fields is written as version 1
 FILE_NAME = "manifest.json"
+COPY_NAME = "manifest-copy.json"  # in the data folder
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 RESTORE = "restore it from a copy, or load an earlier checkpoint"
 _LISTED = re.compile(r"(rank|weights)-\d+/(?!\.\.?$)[^/\\:\0]+")
@@ -58,6 +59,8 @@ class Manifest:
     # From version 2 on.
     owners: list[int] | None = None  # the rank that wrote each shard, unless that is its number
     slices: int | None = None  # under tensor parallelism, the data is this many checkpoints
+    # In any version, as a reader can do without them.
+    replaces: list[str] | None = None  # the data folders of earlier checkpoints at this path
 
     def plan(self) -> Plan:
         """A plan that gives each rank the parts that it saved."""
@@ -104,6 +107,7 @@ class Manifest:
                 [{name: File(**fields) for name, fields in own.items()} for own in body["files"]],
                 body.get("owners"),
                 body.get("slices"),
+                body.get("replaces"),
             )
             manifest._check()
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -115,8 +119,9 @@ class Manifest:
 
     def _check(self) -> None:
         """Anyone can compute the checksum, so what becomes a path or a name is not trusted."""
-        if not DATA_FOLDER.fullmatch(self.data):
-            raise ValueError(f"{self.data!r} is not a data folder beside it")
+        for name in (self.data, *(self.replaces or ())):
+            if not DATA_FOLDER.fullmatch(name):
+                raise ValueError(f"{name!r} is not a data folder beside it")
         for name in (name for own in self.files for name in own):
             if not _LISTED.fullmatch(name):
                 raise ValueError(f"{name!r} is not a file of its data folder")

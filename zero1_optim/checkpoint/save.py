@@ -212,4 +212,4 @@ def _commit(
             )
     with folder.writing(root):
         folder.commit(root, manifest)
-    folder.settle(root)
+    folder.settle(root, manifest.data)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import _torch
+from ..comm.gate import digest
 from . import folder
 from .manifest import Manifest, describe_class
 from .ranks import Ranks
@@ -57,15 +58,14 @@ class Slices:
                 folder.read_manifest(data / f"slice-{index}")  # on a shared file system
             with folder.writing(root):
                 folder.commit(root, manifest)
-            folder.settle(root)
+            folder.settle(root, data.name)
 
         once(lambda: folder.claim(data))
         self.each(lambda: save(data / f"slice-{self.index}"))
         once(commit)
 
-    def locate(self, root: Path) -> Path:
+    def locate(self, root: Path, manifest: Manifest) -> Path:
         """The folder of this slice's checkpoint."""
-        manifest = folder.read_manifest(root)
         if manifest.slices != self.count:
             raise ValueError(
                 f"{root} was saved with a tensor-parallel size of {manifest.slices or 1}, but the "
@@ -86,6 +86,11 @@ class Slices:
                 "cause is in the output of the ranks there"
             )
         return result
+
+    def same(self, value: Any) -> bool:
+        mine = digest(value) >> 1  # fits an int64
+        most, negated_least = self._largest([mine, -mine])
+        return most == -negated_least
 
     def _largest(self, values: list[int]) -> list[int]:
         tensor = torch.tensor(values, device=self._mesh.device_type)

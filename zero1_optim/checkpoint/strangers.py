@@ -7,7 +7,8 @@ import os
 import re
 from pathlib import Path
 
-from .manifest import DATA_FOLDER, FILE_NAME, is_manifest
+from . import data_folders
+from .manifest import COPY_NAME, DATA_FOLDER, FILE_NAME, RESTORE, is_manifest
 
 _RECIPE = "as docs/migration.rst shows, and give save_checkpoint() a folder of its own"
 # The name of a file that gives a folder away, what the folder is, and how it is read.
@@ -59,18 +60,41 @@ def refuse_stranger(path: Path) -> None:
             f"{path} is a file, but save_checkpoint() writes a folder; read what torch.save wrote "
             "with torch.load and load_state_dict(), or unpack it if it is an archive"
         )
-    if path.is_symlink() and not path.exists():
-        raise ValueError(
-            f"{path} is a link to {path.readlink()}, which does not exist; mount or make that "
-            "folder, or remove the link"
+    refuse_broken_links(path / FILE_NAME)
+    try:
+        names = sorted(os.listdir(path))  # raises if the path is under a file, or unreadable
+    except FileNotFoundError:
+        return
+    if FILE_NAME in names:
+        raise RuntimeError(f"{path / FILE_NAME} is not a file that can be read; {RESTORE}")
+    if found := data_folders.listed(path):
+        _refuse_finished(path, found)  # else a first save to this very path was interrupted
+    else:
+        _refuse_contents(path, names)
+
+
+def refuse_broken_links(path: Path) -> None:
+    """What is behind a link to an unmounted disk is unknown, and not nothing."""
+    for link in (*reversed(path.parents), path):
+        if link.is_symlink() and not link.exists():
+            raise ValueError(
+                f"{link} is a link to {link.readlink()}, which does not exist; mount, fetch or "
+                "make that, or remove the link"
+            )
+
+
+def _refuse_finished(path: Path, found: list[Path]) -> None:
+    if finished := list(filter(data_folders.may_be_finished, found)):
+        copies = [str(data / COPY_NAME) for data in finished if os.path.isfile(data / COPY_NAME)]
+        source = " or ".join(copies) or "a backup"
+        raise RuntimeError(
+            f"{path / FILE_NAME} is missing, but {finished[0].name} beside it may hold a finished "
+            f"save. To resume, restore the manifest from {source}; to start anew, delete "
+            f"{' and '.join(map(str, finished))} or use another path"
         )
-    if path.is_dir():
-        _refuse_contents(path, sorted(os.listdir(path)))
 
 
 def _refuse_contents(path: Path, names: list[str]) -> None:
-    if any(map(DATA_FOLDER.fullmatch, names)):  # a first save to this very path was interrupted
-        return
     below = [
         path / n
         for n in names
