@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from concurrent import futures
 from datetime import timedelta
 
 import pytest
@@ -121,12 +122,11 @@ def test_a_failure_is_raised_once_on_every_rank(tmp_path):
     store.freeze = watched
     followers = [
         lambda: future.result(),
-        lambda: save_checkpoint(tmp_path, model, optimizer),
         lambda: load_checkpoint(tmp_path, model, optimizer),
         optimizer.close,
     ]
     other = build(1)
-    for victim, follower in zip([0, 1, 2, 1], followers):
+    for victim, follower in zip([0, 2, 1], followers):
         if rank() == victim:
             limit_file_size(3000, signal.SIG_IGN)
         future = save_checkpoint(tmp_path, model, optimizer, "new", background=True)
@@ -141,6 +141,50 @@ def test_a_failure_is_raised_once_on_every_rank(tmp_path):
     assert copies and not any(copy() is not None for copy in copies)
     with pytest.raises(RuntimeError, match="has been closed"):
         optimizer.step()
+
+
+def fill_the_disk(path):
+    """Rank 1 cannot write under ``path`` while the event is set."""
+    full = threading.Event()
+
+    def refuse():
+        if full.is_set() and rank() == 1:
+            raise OSError(28, os.strerror(28))
+
+    before_each_file_operation(path, refuse)
+    full.set()
+    return full
+
+
+@ranks(2)
+def test_the_save_after_a_failure_is_written_and_reports_it(tmp_path):
+    full = fill_the_disk(tmp_path / "full")
+    model, optimizer = at_step(1)
+    for name, background in [("other", False), ("other", True), ("full", True)]:
+        full.set()
+        futures.wait([save_checkpoint(tmp_path / "full", model, optimizer, background=True)])
+        with pytest.raises(RuntimeError, match="could not write .*No space"):  # so a loop stops
+            save_checkpoint(tmp_path / "full", model, optimizer, background=True)
+        full.clear()
+        train(model, optimizer, [1])
+        with pytest.warns(UserWarning, match="earlier background save to .*full failed.*No space"):
+            future = save_checkpoint(tmp_path / name, model, optimizer, name, background=background)
+        assert not background or future.result() is None
+        assert load_checkpoint(tmp_path / name, *(other := build(1))) == name
+        assert_identical(snapshot(*other), snapshot(model, optimizer))
+    optimizer.close()
+
+
+@ranks(2)
+def test_another_optimizers_save_does_not_make_up_for_a_failure(tmp_path):
+    fill_the_disk(tmp_path / "generator")
+    generator, critic = at_step(1), at_step(1)
+    save_checkpoint(tmp_path / "generator", *generator, background=True)
+    for step in range(2):
+        save_checkpoint(tmp_path / "critic", *critic, step, background=True)
+    with pytest.raises(RuntimeError, match="earlier background save to .*generator failed"):
+        generator[1].close()
+    assert load_checkpoint(tmp_path / "critic", *critic) == 1
 
 
 @ranks(2)

@@ -64,6 +64,7 @@ def _load_together(
     path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer
 ) -> Any:
     ranks = Ranks(Point.LOAD_CHECKPOINT, model, optimizer)
+    ranks.each(finish_save)
     root = ranks.each(lambda: folder.local_path(path))
     if (slices := Slices.of(model, ranks)) is None:
         manifest = _find(ranks, root)

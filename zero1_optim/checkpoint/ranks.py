@@ -10,7 +10,6 @@ from torch import nn
 from ..comm.gate import Point
 from ..comm.monitor import name_ranks
 from ..comm.star import Star
-from ..engine.background_save import finish_save
 from ..layout.topology import Topology
 from ..optimizer import ShardedOptimizer
 
@@ -33,7 +32,6 @@ class Ranks:
         channel = self._channel
         self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
         self.topology = channel.topology if channel else Topology.flat(0, 1)
-        self.each(finish_save)
 
     def name(self, rank: int) -> str:
         return self._channel.monitor.name([rank]) if self._channel else name_ranks([rank])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..comm.gate import Point
-from ..engine.background_save import BackgroundSave
+from ..engine.background_save import BackgroundSave, wait_for_save
 from ..engine.engine import Engine
 from ..engine.interruptions import check_planned
 from ..optimizer import ShardedOptimizer
@@ -64,21 +64,29 @@ def save_checkpoint(
         optimizer: each rank writes the state that it owns, and gathers nothing.
         extra: anything that ``torch.load(weights_only=True)`` reads. It may differ between ranks.
         background: copies the rank's part to host memory, writes it on a thread, and returns a
-            future. The next save or load, ``close()`` and exit wait for it, and raise its failure
-            unless ``result()`` has.
+            future. The next save or load, ``close()`` and exit wait for it. If it fails and
+            ``result()`` is not asked, the next save is written before it returns, and warns; a
+            load, ``close()`` or exit that comes first raises the failure.
     """
     if isinstance(model, nn.Module) and any(map(_torch.is_dtensor, model.parameters())):
         check_planned()
     ranks = Ranks(Point.SAVE_CHECKPOINT, model, optimizer)
+    failed = ranks.each(wait_for_save)
     ranks.engine.has_peers()  # processes that are strangers would sweep each other's data
     if not ranks.same(bool(background)):
         raise ValueError("background= differs between the ranks; pass the same on all")
     root = ranks.each(lambda: folder.local_path(path))
-    if (slices := Slices.of(model, ranks)) is None:
-        return _save(ranks, root, model, extra, background)
-    # The slices agree through the mesh's collectives, which only the training thread may use.
-    slices.save(ranks, root, lambda place: _save(ranks, place, model, extra, background=False))
-    return BackgroundSave(str(root), lambda: None) if background else None
+    failed = [save for save in failed if save.is_replaced_by(str(root), ranks.engine)]
+    if (slices := Slices.of(model, ranks)) is not None:
+        # The slices agree through the mesh's collectives, which only the training thread may use.
+        slices.save(ranks, root, lambda place: _save(ranks, place, model, extra, background=False))
+    elif background and not any(ranks.share(bool(failed))):
+        return _save(ranks, root, model, extra, background=True)
+    else:  # also after a failure, or a loop that never asks could go on for days with no checkpoint
+        _save(ranks, root, model, extra, background=False)
+    for save in failed:
+        save.excuse(str(root))
+    return BackgroundSave(str(root), ranks.engine, lambda: None) if background else None
 
 
 def _save(
@@ -124,7 +132,7 @@ def _save(
             raise
 
     if background:
-        return BackgroundSave(str(root), finish)
+        return BackgroundSave(str(root), engine, finish)
     finish()
     return None
 
