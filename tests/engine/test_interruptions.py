@@ -159,9 +159,15 @@ def test_a_signal_between_the_step_and_one_ranks_scheduler(tmp_path):
     model, optimizer = build()
     iteration(model, optimizer)
     optimizer.param_groups[0]["lr"] /= 1 + rank()
-    signal.signal(signal.SIGUSR2, lambda *_: save_checkpoint(tmp_path, model, optimizer))
-    with pytest.raises(RuntimeError, match="different hyperparameters"):
-        signal.raise_signal(signal.SIGUSR2)
+
+    class Saver:
+        def __call__(self, *_):
+            save_checkpoint(tmp_path, model, optimizer)
+
+    for handler in (Saver(), lambda *_: Saver()()):
+        signal.signal(signal.SIGUSR2, handler)
+        with pytest.raises(RuntimeError, match="different hyperparameters"):
+            signal.raise_signal(signal.SIGUSR2)
     assert not list(tmp_path.iterdir())
 
 

@@ -16,10 +16,11 @@ from ..engine.engine import Engine
 from ..engine.interruptions import check_planned
 from ..optimizer import ShardedOptimizer
 from . import folder, state
+from .hyperparameters import check_same_hyperparameters
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters
 from .ranks import Ranks
 from .slices import Slices
-from .values import check_loadable, fingerprint
+from .values import check_loadable, fingerprints
 from .weights import Weights
 
 
@@ -80,9 +81,11 @@ def save_checkpoint(
     if (slices := Slices.of(model, ranks)) is not None:
         # The slices agree through the mesh's collectives, which only the training thread may use.
         slices.save(ranks, root, lambda place: _save(ranks, place, model, extra, background=False))
-    elif background and not any(ranks.share(bool(failed))):
-        return _save(ranks, root, model, extra, background=True)
-    else:  # also after a failure, or a loop that never asks could go on for days with no checkpoint
+    else:
+        check_same_hyperparameters(ranks)
+        # Not after a failure, or a loop that never asks could go on for days with no checkpoint.
+        if background and not any(ranks.share(bool(failed))):
+            return _save(ranks, root, model, extra, background=True)
         _save(ranks, root, model, extra, background=False)
     for save in failed:
         save.excuse(str(root))
@@ -152,13 +155,16 @@ def _own_values(engine: Engine, weights: Weights, extra: Any, with_state: bool) 
 
 
 def _choose_writers(ranks: Ranks, weights: Weights) -> dict[str, int | None]:
-    """Deals out the weights, largest first. Those that differ between ranks go to None."""
+    """Deals out the weights, largest first.
+
+    Of those that differ between ranks, the first rank writes the optimizer's parameters, which a
+    load must leave equal. The others go to None, and each rank writes its own.
+    """
     _check_same_model(ranks, weights)
-    stored = {name: weights.values[name] for name in weights.stored_as.values()}
-    # The optimizer keeps its own parameters equal. Nothing is known of the others.
-    unknown = sorted(stored.keys() - set(weights.param_names)) if ranks.size > 1 else []
-    digests = ranks.each(lambda: {name: fingerprint(stored[name]) for name in unknown})
-    writers: dict[str, int | None] = dict.fromkeys(sorted(ranks.differing(digests)))
+    stored = {name: weights.values[name] for name in sorted(set(weights.stored_as.values()))}
+    digests = ranks.each(lambda: fingerprints(stored) if ranks.size > 1 else {})
+    trained = set(weights.param_names)
+    writers = {name: 0 if name in trained else None for name in sorted(ranks.differing(digests))}
     sizes = {
         name: value.numel() * value.element_size() if isinstance(value, Tensor) else 0
         for name, value in stored.items()

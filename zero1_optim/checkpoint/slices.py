@@ -15,6 +15,7 @@ from torch import nn
 from .. import _torch
 from ..comm.gate import digest
 from . import folder
+from .hyperparameters import check_same_hyperparameters, describe, refusal
 from .manifest import Manifest, describe_class
 from .ranks import Ranks
 
@@ -44,6 +45,9 @@ class Slices:
 
     def save(self, ranks: Ranks, root: Path, save: Callable[[Path], object]) -> None:
         """``save`` writes this slice's checkpoint in a folder."""
+        self.each(lambda: check_same_hyperparameters(ranks))
+        if not self.same(describe(ranks.engine.groups)):
+            raise refusal("they differ between the positions of the tensor-parallel mesh")
         digits = bytes.fromhex(ranks.share(folder.fresh_name())[0].removeprefix("data-"))
         data = root / f"data-{bytes(self._largest(list(digits))).hex()}"
         manifest = Manifest(

@@ -2,13 +2,14 @@
 
 import hashlib
 import io
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_HASH_BYTES = 1 << 24
+from ..layout.checksum import checksum
 
 
 def is_dense(value: Any) -> bool:
@@ -20,16 +21,19 @@ def is_dense(value: Any) -> bool:
     )
 
 
-def fingerprint(value: Any) -> bytes:
-    if not is_dense(value):
-        return hashlib.sha256(_pickled(value).getbuffer()).digest()
-    digest = hashlib.sha256()
-    if value.numel():
-        flat = value.detach().resolve_conj().reshape(-1).contiguous()
-        # A single element counts as contiguous whatever its stride, which view() refuses.
-        for chunk in flat.as_strided(flat.shape, (1,)).view(torch.uint8).split(_HASH_BYTES):
-            digest.update(chunk.cpu().numpy().data)
-    return digest.digest()
+def fingerprints(values: Mapping[str, Any]) -> dict[str, bytes]:
+    """Eight bytes for each value, in the same order. The host waits once for each device."""
+    found: dict[str, bytes] = {}
+    sums: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
+    for name, value in values.items():
+        if is_dense(value):
+            sums[value.device][name] = checksum(value)
+        else:
+            found[name] = hashlib.sha256(_pickled(value).getbuffer()).digest()[:8]
+    for named in sums.values():
+        for name, number in zip(named, torch.stack(list(named.values())).tolist()):
+            found[name] = number.to_bytes(8, "little", signed=True)
+    return {name: found[name] for name in values}
 
 
 def check_loadable(label: str, value: Any) -> None:

@@ -5,18 +5,19 @@ nothing for that: whether one is under way is read from the stack.
 """
 
 import contextlib
+import functools
 import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import CodeType
+from typing import TYPE_CHECKING, Any
 
 from .. import _torch
 from ..comm.gate import Point
 from ..comm.roll_call import all_present
 from ..gradients.backward import Backward
-from .agreement import show_hyperparameters
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -65,13 +66,6 @@ def saving(engine: "Engine") -> Iterator[None]:
             f"the ranks are out of step: not all of them called {_SAVE} at this point. All must "
             f"call it between the same two steps, and outside Join. {_REMEDY}"
         )
-    if channel is not None:
-        if any(channel.gate.union(bytes([_unplanned()]), _SAVE)):
-            if not channel.gate.same(show_hyperparameters(engine.groups), _SAVE):
-                raise RuntimeError(
-                    f"the ranks were stopped with different hyperparameters, as when only some "
-                    f"have stepped their scheduler. {_REMEDY}"
-                )
 
 
 def check_planned() -> None:
@@ -86,9 +80,16 @@ def check_planned() -> None:
 def _unplanned() -> bool:
     if isinstance(sys.exc_info()[1], KeyboardInterrupt):
         return True
-    handlers = [getattr(h, "func", h) for h in map(signal.getsignal, signal.valid_signals())]
-    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    codes = set(map(_code_of, map(signal.getsignal, signal.valid_signals())))
     return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not hasattr(handler, "__code__"):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
 
 
 def _check_not_interrupting(connected: bool) -> None:
