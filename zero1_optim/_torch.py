@@ -6,6 +6,7 @@ import gc
 import operator
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from types import FrameType
@@ -270,6 +271,21 @@ def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
     return module._parameters.values()
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def module_metadata(state_dict: Any) -> dict[str, Any]:
+    """What a model's state dict says of each module, such as its version, by the module's path."""
+    return getattr(state_dict, "_metadata", None) or {}
+
+
+def with_module_metadata(values: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
+    state_dict: Any = OrderedDict(values)
+    state_dict._metadata = OrderedDict(metadata)
+    return state_dict
 
 
 def child_modules(module: nn.Module) -> Iterable[nn.Module | None]:

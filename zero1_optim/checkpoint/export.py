@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 from tqdm import tqdm
 
+from .. import _torch
 from ..update.masters import take_up_edits
 from . import folder, safetensors_file
 from .safetensors_file import DTYPES, Form
@@ -72,7 +73,10 @@ def export(root: Path, out: Path, masters: bool, overwrite: bool) -> list[str]:
         else:
             values = {name: read(name) for name in model.forms}
             progress.set_description("writing")
-            torch.save({name: values[first] for name, first in model.stored_as.items()}, stream)
+            values = {name: values[first] for name, first in model.stored_as.items()}
+            if model.saved.modules is not None:
+                values = _torch.with_module_metadata(values, model.saved.modules)
+            torch.save(values, stream)
     weights = model.saved.manifest.weights
     notes = {
         "Tied, so stored under another name": list(tied) if once else [],

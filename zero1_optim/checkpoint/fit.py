@@ -8,20 +8,25 @@ from .weights import Weights, is_outside
 
 
 def check_model(manifest: Manifest, weights: Weights, with_optimizer: bool = True) -> None:
+    """Buffers of another shape pass, as the model may resize them."""
     remedy = "build the model that was saved"
     wanted = {n: w for n, w in manifest.weights.items() if with_optimizer or not is_outside(n)}
     _check_names(wanted, weights.values, "model", remedy)
     for name, saved in wanted.items():
         shape, tied = weights.shape(name), weights.stored_as[name]
-        if saved.shape != shape:
-            raise ValueError(
-                f"{name} has {_shape(saved.shape)} in the checkpoint but {_shape(shape)} in the "
-                f"model; {remedy}"
-            )
+        if saved.shape != shape and not (saved.shape is not None and weights.is_buffer(name)):
+            raise shape_mismatch(name, saved.shape, shape)
         if manifest.weights[tied].stored_as != saved.stored_as:
             raise ValueError(
                 f"{tied} and {name} are tied in the model but not in the checkpoint; {remedy}"
             )
+
+
+def shape_mismatch(name: str, saved: list[int] | None, here: list[int] | None) -> ValueError:
+    return ValueError(
+        f"{name} has {_shape(saved)} in the checkpoint but {_shape(here)} in the model; build the "
+        "model that was saved"
+    )
 
 
 def match_parameters(manifest: Manifest, engine: Engine, weights: Weights) -> dict[int, int]:

@@ -61,6 +61,7 @@ class Manifest:
     slices: int | None = None  # under tensor parallelism, the data is this many checkpoints
     # In any version, as a reader can do without them.
     replaces: list[str] | None = None  # the data folders of earlier checkpoints at this path
+    modules: bool | None = None  # whether the first rank's weights include the modules' versions
 
     def plan(self) -> Plan:
         """A plan that gives each rank the parts that it saved."""
@@ -108,6 +109,7 @@ class Manifest:
                 body.get("owners"),
                 body.get("slices"),
                 body.get("replaces"),
+                body.get("modules"),
             )
             manifest._check()
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -21,7 +21,7 @@ from .manifest import File, Manifest, Weight, describe_class, describe_parameter
 from .ranks import Ranks
 from .slices import Slices
 from .values import check_loadable, fingerprints
-from .weights import Weights
+from .weights import MODULES, Weights
 
 
 @overload
@@ -103,6 +103,9 @@ def _save(
     writers = _choose_writers(ranks, weights)
     own |= {f"weights/{n}": weights.values[n] for n, rank in writers.items() if rank is None}
     share = {name: weights.values[name] for name, rank in writers.items() if rank == ranks.rank}
+    ranks.first(lambda: check_loadable("the model's state_dict()._metadata", weights.modules))
+    if ranks.rank == 0:
+        share[MODULES] = weights.modules
 
     data = root / ranks.share(folder.fresh_name())[0]
     manifest = Manifest(
@@ -113,6 +116,7 @@ def _save(
         {n: Weight(weights.shape(n), s, writers[s]) for n, s in weights.stored_as.items()},
         files=[],
         owners=None if owners == list(range(len(owners))) else owners,
+        modules=True,
     )
     parts = {
         folder.own_folder(data, ranks.rank): own,

@@ -1,5 +1,6 @@
 """A checkpoint as one process reads it."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,11 @@ from ..update.plain_format import Loaded
 from ..update.reshard import reshard
 from ..update.updater import State
 from . import folder, state
+from .fit import shape_mismatch
 from .manifest import Manifest
+from .resizing import check_resizes
 from .safetensors_file import Form
-from .weights import Weights
+from .weights import MODULES, Weights
 
 if TYPE_CHECKING:
     from .store import Store
@@ -63,12 +66,29 @@ class Saved:
 
     def stage_rest(self, weights: Weights) -> tuple[Any, dict[str, Any]]:
         """``extra``, and the model's values that cannot be read in place."""
+        resized = [n for n in weights.values if self.manifest.weights[n].shape != weights.shape(n)]
+        converted = [] if self.modules is None else weights.of_other_versions(self.modules)
+        apart = {weights.stored_as[name] for name in resized + converted}
         others = {}
         for name in weights.values:
             store, key = self._locate(name)  # an index that cannot be read must fail now
-            if weights.target(name) is None:
+            if weights.target(name) is None or weights.stored_as[name] in apart:
                 others[name] = store.read(key)
-        return self._own(self._home).read("extra"), others
+            elif (form := store.form(key)) is None or form.shape != weights.shape(name):
+                raise shape_mismatch(name, form.shape if form else None, weights.shape(name))
+        for name in resized:  # a module may keep the very tensor that it is given
+            others[name] = others[name].to(weights.values[name].device)
+        extra = self._own(self._home).read("extra")
+        if resized:
+            check_resizes(weights, {name: others[name] for name in resized})
+        return extra, others
+
+    @cached_property
+    def modules(self) -> dict[str, Any] | None:
+        """Each module's version. None if the release that saved it did not keep them."""
+        if not self.manifest.modules:
+            return None
+        return self._open(folder.weights_folder(self._data, 0)).read(MODULES)
 
     def fill(self, weights: Weights, others: dict[str, Any]) -> None:
         """Overwrites the model in place: staging it would take a second model's memory."""
@@ -77,7 +97,7 @@ class Saved:
                 if name not in others:
                     store, key = self._locate(name)
                     store.read(key, into=weights.target(name))
-            weights.apply(others)
+            weights.apply(others, self.modules)
         except Exception as error:
             raise RuntimeError(
                 f"the model is only partly loaded from {self._data}, after {type(error).__name__}: "

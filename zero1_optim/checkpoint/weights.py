@@ -10,6 +10,7 @@ from ..layout.dtensors import undistributed
 from ..layout.parameters import Parameters
 from .values import is_dense
 
+MODULES = "<modules, version 1>"  # the key of `Weights.modules` among the first rank's weights
 _OUTSIDE = "<outside the model>"
 
 
@@ -21,10 +22,13 @@ class Weights:
 
     def __init__(self, model: nn.Module, params: Parameters | None = None) -> None:
         trained = [] if params is None else params.tensors
-        self._model = model
+        self.model = model
         self._state_dict = model.state_dict(keep_vars=True)
         self._keys = {_plain_name(model, key): key for key in self._state_dict}
         self.values = {name: self._state_dict[key] for name, key in self._keys.items()}
+        self._metadata = _torch.module_metadata(self._state_dict)
+        # Each module's version. What a wrapper holds comes after the wrapper, and takes its name.
+        self.modules = {_plain_name(model, path): said for path, said in self._metadata.items()}
         inside = set(map(id, self.values.values()))
         outside = [param for param in trained if id(param) not in inside]
         self.values.update({f"{_OUTSIDE}.{i}": param for i, param in enumerate(outside)})
@@ -38,6 +42,7 @@ class Weights:
                 first.setdefault(id(value), name) if isinstance(value, Tensor) else name
             )
         self.param_names = [first[id(param)] for param in trained]
+        self._trained = set(self.param_names)
         self.values = undistributed(self.values)
 
     def shape(self, name: str) -> list[int] | None:
@@ -51,19 +56,52 @@ class Weights:
         value = self.values[name]
         return value.detach() if is_dense(value) and self.shape(name) is not None else None
 
-    def apply(self, others: dict[str, Any]) -> None:
-        """Once the targets are filled, gives the model all the rest and runs its load hooks."""
+    def is_buffer(self, name: str) -> bool:
+        """Whether it is a dense tensor that is no parameter, which a load may resize."""
+        return (
+            self.is_plain(name)
+            and not isinstance(self.values[name], nn.Parameter)
+            and self.stored_as[name] not in self._trained
+        )
+
+    def is_plain(self, name: str) -> bool:
+        """Whether the model's own load takes a saved tensor for it, which a DTensor does not."""
+        held = self._state_dict[self._keys[name]] if name in self._keys else None
+        return is_dense(held) and self.shape(name) is not None
+
+    def of_other_versions(self, modules: dict[str, Any]) -> list[str]:
+        """The tensors of modules that were saved in another version, and may convert them."""
+        paths = [
+            path
+            for path, said in self.modules.items()
+            if _version(said) != _version(modules.get(path))
+        ]
+        prefixes = tuple(f"{path}." if path else "" for path in paths)
+        return [name for name in self._keys if name.startswith(prefixes) and self.is_plain(name)]
+
+    def apply(self, others: dict[str, Any], modules: dict[str, Any] | None = None) -> None:
+        """Once the targets are filled, gives the model all the rest and runs its load hooks.
+
+        ``modules`` are the saved versions. Without them, each module is told its own.
+        """
+        values, metadata = dict(self._state_dict), self._metadata
         for name, value in others.items():
             if name in self._keys:
-                self._state_dict[self._keys[name]] = value
+                values[self._keys[name]] = value
             else:
                 self.values[name].detach().copy_(value)
-        self._model.load_state_dict(self._state_dict)
+        if modules is not None:
+            metadata = {path: modules.get(_plain_name(self.model, path), {}) for path in metadata}
+        self.model.load_state_dict(_torch.with_module_metadata(values, metadata))
 
 
 def is_outside(name: str) -> bool:
     """Whether it names a parameter that only the optimizer holds."""
     return name.startswith(_OUTSIDE)
+
+
+def _version(said: dict[str, Any] | None) -> Any:
+    return (said or {}).get("version")
 
 
 def _check(name: str, tensor: Tensor) -> None:
