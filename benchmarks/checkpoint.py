@@ -57,7 +57,9 @@ def _save(shape: Shape, path: Path) -> Figures:
     model, optimizer = _build(shape)
     _train(shape, model, optimizer, 1)
     figures = _measure("save", lambda: save_checkpoint(path, model, optimizer))
-    state = sum(value.nbytes for part in optimizer.state.values() for value in part.values())
+    state = sum(
+        value.nbytes for part in optimizer.local_state().values() for value in part.values()
+    )
     written = sum(file.stat().st_size for file in path.glob(f"data-*/*-{dist.get_rank()}/*"))
     futures = []
     figures |= _measure(

@@ -44,7 +44,7 @@ def compare(make_module=Module, strategy="zero1", baseline="ddp", tol=2e-6, fres
 
 
 def state_elements(optimizer):
-    return sum(state["exp_avg"].numel() for state in optimizer.state.values() if state)
+    return sum(state["exp_avg"].numel() for state in optimizer.local_state().values() if state)
 
 
 class Overflowing(Module):
@@ -291,7 +291,7 @@ def test_what_configure_optimizers_may_return():
     (optimizer,) = fit(strategy, precision="bf16-true").optimizers
     assert "partition: tensors" in optimizer.summary()
     assert f"up to {TINY_BUCKETS} MiB" in optimizer.summary()
-    assert {s["exp_avg"].dtype for s in optimizer.state.values() if s} == {torch.float32}
+    assert {s["exp_avg"].dtype for s in optimizer.local_state().values() if s} == {torch.float32}
 
     assert type(compare(lambda: Outsider(apart=True)).optimizers[1]) is torch.optim.SGD
     with pytest.raises(ValueError, match=r"shape \(7,\) that is not a parameter of Outsider"):
@@ -302,8 +302,7 @@ def test_what_configure_optimizers_may_return():
         optimizer.step = functools.partial(optimizer.step)
         return optimizer
 
-    with pytest.raises(ValueError, match="step has been replaced on this AdamW"):
-        fit("zero1", lambda: Head(patched))
+    compare(lambda: Head(patched))
     with pytest.raises(ValueError, match="LBFGS cannot be sharded"):
         fit("zero1", lambda: Head(lambda params, **kw: torch.optim.LBFGS(params)))
 

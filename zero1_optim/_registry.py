@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .gradients.averager import Averager
     from .gradients.backward import Backward
     from .gradients.ddp import Wrapper
-    from .update.exposure import Exposure
+    from .state.local_state import LocalState
 
 
 class Registry:
@@ -45,9 +45,9 @@ class Registry:
         self.joining: dict[Team, Any] = {}  # each with its follower, once this rank has run out
         self.arriving: dict[int, Callable[[], None]] = {}  # waits for a parameter, by its id()
         self.save: BackgroundSave | None = None  # the latest, until something has waited for it
-        self.exposures: weakref.WeakSet[Exposure] = weakref.WeakSet()  # with marked tensors
-        self.warned_of_partial_state = False
-        self.subclasses: dict[type, Any] = {}  # what `sharded` has made
+        self.state_lock = threading.RLock()  # a thread may save a state dict beside training
+        self.lenders: weakref.WeakSet[LocalState] = weakref.WeakSet()  # that made a state dict
+        self.subclasses: dict[tuple[type, type], Any] = {}  # of one of ours and the user's class
         self.optimizer_packages: set[str] = set()  # whose objects may be rebuilt from saved state
 
 

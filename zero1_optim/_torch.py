@@ -7,7 +7,7 @@ import operator
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._guards import CompileContext
+from torch.distributed.algorithms.join import _JoinConfig
 from torch.optim import Optimizer
 from torch.utils import _foreach_utils
 from torch.utils.hooks import RemovableHandle
@@ -73,6 +74,23 @@ def lend_memory(wrapper: Tensor, tensor: Tensor) -> None:
         wrapper.set_(tensor)  # type: ignore[call-overload]
 
 
+rebuild_on_device = torch._utils._rebuild_device_tensor_from_cpu_tensor  # weights_only allows it
+
+
+def swap(one: Tensor, other: Tensor) -> None:
+    """As ``torch.utils.swap_tensors``, which refuses a tensor with views or weak references."""
+    one.__class__, other.__class__ = other.__class__, one.__class__
+    one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+    torch._C._swap_tensor_impl(one, other)
+
+
+def aliased_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator writes, or returns a view of."""
+    declared = func._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args)) | kwargs
+    return [given.get(argument.name) for argument in declared if argument.alias_info is not None]
+
+
 def is_dtensor_class(cls: type) -> bool:
     """By name, as DTensor is slow to import."""
     return cls is not nn.Parameter and any(base.__name__ == "DTensor" for base in cls.__mro__)
@@ -122,17 +140,36 @@ def share_memory(a: Any, b: Any) -> bool:
     return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
+def storage_identity(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors have this one's storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # the Python object is one
+
+
 def has_memory_alone(tensor: Tensor) -> bool:
     """Whether a write to one element can be seen through this element of this tensor only."""
-
-    def users(tensor: Tensor) -> int:
-        storage = tensor.untyped_storage()
-        return torch._C._storage_Use_Count(storage._cdata)
-
     if type(tensor) is not Tensor or not tensor.is_contiguous():
         return False
     # Memory that was borrowed, as from NumPy, cannot be resized.
-    return tensor.untyped_storage().resizable() and users(tensor) == users(tensor.new_empty(0))
+    return tensor.untyped_storage().resizable() and storage_users(tensor) == 1
+
+
+def is_shared(tensors: list[Tensor]) -> bool:
+    """Whether the program can reach the one storage of some tensors by any other tensor."""
+
+    def holders(view: Tensor) -> int:
+        return sys.getrefcount(view._base)
+
+    views = [tensor for tensor in tensors if tensor._base is not None]
+    known = {identity(tensor) for tensor in tensors}
+    hidden = [view for view in views if identity(view._base) not in known]
+    known.update(identity(view._base) for view in hidden)
+    unheld = holders(torch.empty(1, device="cpu").view(1))
+    return storage_users(tensors[0]) > len(known) or any(holders(v) > unheld for v in hidden)
 
 
 # Autograd.
@@ -225,9 +262,20 @@ def unprofiled(start: Callable[..., Any], *args: Any) -> Any:
 
 
 def bare_step(optimizer: Optimizer) -> Callable[..., Any]:
-    """The class's ``step`` without the wrapper that fires the global step hooks."""
-    step: Any = type(optimizer).step
+    return bare_step_of(type(optimizer))
+
+
+def bare_step_of(holder: Any) -> Callable[..., Any]:
+    """The ``step`` of a class or a ``super()``, without the wrapper that fires the step hooks."""
+    step: Any = getattr(holder.step, "__func__", holder.step)
     return step.__wrapped__ if getattr(step, "hooked", False) else step
+
+
+def with_step_hooks(step: F) -> F:
+    """What ``Optimizer.__init__`` does to the class, for an object on which that does not run."""
+    hooked: Any = Optimizer.profile_hook_step(step)
+    hooked.hooked = True
+    return hooked
 
 
 def optimizer_hooks(optimizer: Optimizer, event: str) -> list[Callable[..., Any]]:
@@ -235,16 +283,23 @@ def optimizer_hooks(optimizer: Optimizer, event: str) -> list[Callable[..., Any]
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
 
 
-def state_dict_hook_tables(optimizer: Optimizer) -> dict[str, dict[int, Callable[..., Any]]]:
-    """The tables for all of those events, by the names of their attributes."""
-    ends = ("state_dict_pre_hooks", "state_dict_post_hooks")
-    return {name: table for name, table in vars(optimizer).items() if name.endswith(ends)}
+@contextlib.contextmanager
+def optimizer_hooks_filtered(
+    optimizer: Optimizer, events: Iterable[str], keep: Callable[[Any], bool]
+) -> Iterator[None]:
+    tables = {name: vars(optimizer)[name] for name in (f"_optimizer_{e}_hooks" for e in events)}
+    for name, table in tables.items():
+        vars(optimizer)[name] = OrderedDict(item for item in table.items() if keep(item[1]))
+    try:
+        yield
+    finally:
+        vars(optimizer).update(tables)
 
 
-def share_optimizer_hooks(source: Optimizer, target: Optimizer) -> None:
-    """Shares the tables themselves, so that the handles which remove hooks go on working."""
-    names = [name for name in vars(target) if name.startswith("_optimizer_")]
-    vars(target).update({name: vars(source)[name] for name in names if name.endswith("_hooks")})
+def clear_optimizer_hooks(optimizer: Optimizer) -> None:
+    for name in vars(optimizer):
+        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            vars(optimizer)[name] = OrderedDict()
 
 
 def on_new_optimizer(callback: Callable[[Optimizer], None]) -> None:
@@ -575,3 +630,8 @@ DDP_REBUILD = "_rebuild_buckets"  # all that a forward pass under no_sync asks o
 def join_config(joinable: Any) -> Any:
     """Has ``enable`` and ``is_first_joinable``."""
     return joinable._join_config
+
+
+def make_joinable(joinable: Any) -> None:
+    """What ``Joinable.__init__`` does."""
+    joinable._join_config = _JoinConfig.construct_disabled_join_config()

@@ -14,8 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .layout.options import Options
 from .layout.parameters import listed
-from .optimizer import ShardedOptimizer, sharded
-from .run.in_place import divert_methods
+from .optimizer import ShardedOptimizer, shard_in_place
 
 try:
     from lightning.fabric import strategies as fabric
@@ -103,8 +102,6 @@ class Zero1FabricStrategy(fabric.DDPStrategy):
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         self._waiting.append(weakref.ref(optimizer))
         self._shard_what_is_covered()
-        if not isinstance(optimizer, ShardedOptimizer):
-            divert_methods(type(optimizer))  # Fabric's proxy is about to inherit them
         return optimizer
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
@@ -157,23 +154,12 @@ def _should_shard(optimizer: Optimizer, module: nn.Module) -> bool:
 
 
 def _shard_in_place(optimizer: Optimizer, options: Options) -> None:
-    """Turns the object itself into a ShardedOptimizer, and so drops its plain state.
-
-    Schedulers, nested ones too, and the module may all hold it. Given a replacement, they would go
-    on steering an optimizer that is no longer used.
-    """
-    plain_cls: type = type(optimizer)
+    """Schedulers, nested ones too, and the module may all hold the object, so it must stay."""
     patched_step = vars(optimizer).get("step")
-    if patched_step and getattr(patched_step, "__wrapped__", None) is not type(optimizer).step:
-        raise ValueError(
-            f"step has been replaced on this {plain_cls.__name__} object, and sharding would "
-            "lose the replacement; use register_step_pre_hook or register_step_post_hook instead"
-        )
-    built = sharded(plain_cls).from_optimizer(optimizer, **vars(options))
-    optimizer.__class__ = type(built)
-    # The engine stops when `built` is collected.
-    optimizer.__dict__ = {**vars(built), "_built": built}
-    if patched_step:
+    by_scheduler = getattr(patched_step, "__wrapped__", None) is type(optimizer).step
+    shard_in_place(optimizer, options)
+    if by_scheduler:  # which would go on calling the plain class's step
+        del optimizer.step
         _IdleScheduler(optimizer)
 
 

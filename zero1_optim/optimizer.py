@@ -1,9 +1,16 @@
-"""ShardedOptimizer: the torch.optim protocol, in front of an engine."""
+"""ShardedOptimizer: an object of the user's own class, in front of an engine.
+
+Its type is made of ours and the user's. So the constructor, the attributes and the methods are the
+plain optimizer's, and all see the whole model, through stand-ins. Only the update is narrowed to
+the rank's shard: the ``step`` of torch's class where there is one, and else the class's own.
+"""
 
 import contextlib
 import dataclasses
 import sys
+import types
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -24,18 +31,22 @@ from .engine.engine import Engine
 from .engine.full_state import full_state
 from .engine.interruptions import check_not_stepping
 from .engine.join import FollowHook
-from .engine.methods import find_method
+from .engine.methods import joint_methods
 from .engine.summary import summarise
 from .gradients import claims
 from .layout.options import Options
-from .layout.parameters import Parameters
-from .update.inner import InnerClass, cloned_class, resolve_options
-from .update.wrappers import notice_wrapper
+from .layout.parameters import Groups, Parameters, hyperparameters, listed
+from .state import state_dicts
+from .update.attributes import own_attributes
+from .update.construction import Forgetful, append_group, as_groups, check_last_is_new
+from .update.inner import InnerClass, check_constructor, check_groups, cloned_class
+from .update.subclasses import torch_base
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 
 
-class ShardedOptimizer(Optimizer, Joinable):
+@Joinable.register  # as a base, its ABC would clash with that of some users' classes
+class ShardedOptimizer(Optimizer):
     """``base_cls(params, **kw)``, with its state and gradients divided among the ranks.
 
     Every rank of the process group builds it, and starts from the first rank's weights.
@@ -63,6 +74,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     # kept in the engine.
     _engine: Engine
 
+    @_torch.never_compile
     def __init__(
         self,
         base_cls: type[Optimizer],
@@ -107,130 +119,174 @@ class ShardedOptimizer(Optimizer, Joinable):
                 f"from_optimizer has no option {', '.join(sorted(unknown))}; hyperparameters come "
                 "from the optimizer"
             )
-        self = object.__new__(cls)
-        self._build(cloned_class(optimizer), Options(**options), optimizer.param_groups)
+        inner_class = cloned_class(optimizer)
+        self = object.__new__(_combined(cls, inner_class.cls))
+        # With the hooks' tables themselves, so that the handles which remove hooks go on working.
+        standard = vars(Optimizer([{"params": []}], {})).keys() & vars(optimizer).keys()
+        vars(self).update({name: vars(optimizer)[name] for name in standard})
+        vars(self).update(own_attributes(optimizer), defaults=dict(optimizer.defaults))
+        vars(self).update(state=defaultdict(dict), param_groups=list(optimizer.param_groups))
+        self._start(inner_class, Options(**options))
         engine = self._engine
         engine.load_state_dict(engine.local.format().pack(optimizer.state))  # which fires no hook
-        _torch.share_optimizer_hooks(optimizer, self)
         return self
 
     @_torch.never_compile
     def _build(
         self, inner_class: InnerClass, options: Options, params: ParamsT, connect: bool = True
     ) -> None:
-        Joinable.__init__(self)
-        Optimizer.__init__(self, params, {})  # checks the groups; the class's defaults follow
-        groups = vars(self).pop("param_groups")
-        del vars(self)["state"]
+        if hasattr(self, "_engine"):  # some loops reset an optimizer by calling __init__ again
+            self.close()
+            del self._engine
+        self.__class__ = _combined(type(self), inner_class.cls)
+        groups = as_groups(params)
         Parameters(groups)  # refuses what cannot be sharded before the class sees it
-        self.defaults = resolve_options(inner_class, groups, 0)
-        self._engine = Engine(inner_class, options, groups)
-        self._engine.start(connect)
-        weakref.finalize(self, claims.drop, self._engine.averager).atexit = False
+        for group in groups:
+            inner_class.note_group(hyperparameters(group), group)
+        if inner_class.base is None:
+            check_constructor(inner_class, groups)
+        forgetting = inner_class.remakes_state and options.shards_at_once(listed(groups), connect)
+        vars(self)["state"] = Forgetful() if forgetting else None
+        inner_class.initialize(self, groups)
+        if forgetting:
+            vars(self)["state"] = defaultdict(dict)
+        self._start(inner_class, options, connect)
+
+    def _start(self, inner_class: InnerClass, options: Options, connect: bool = True) -> None:
+        """Puts an engine behind an object that is a whole plain optimizer."""
+        groups, state = vars(self)["param_groups"], vars(self)["state"]
+        check_groups(inner_class, groups)
+        for group in groups[len(inner_class.given) :]:
+            inner_class.note_group(hyperparameters(group), group)
+        inner_class.note_object(self)
+        engine = Engine(inner_class, options, groups, state)
+        engine.start(connect)
+        _torch.make_joinable(self)
+        self._engine = engine
+        del vars(self)["param_groups"], vars(self)["state"]
+        weakref.finalize(self, claims.drop, engine.averager).atexit = False
 
     if not TYPE_CHECKING:  # which would else accept any name
 
         @_torch.only_inline
         def __getattr__(self, name: str) -> Any:
-            """A public method of ``base_cls``, such as ``eval``. All ranks call it."""
             if name == _torch.UNSCALES_ITSELF and hasattr(self, "_engine"):
-                return loss_scale.handles_scale(self._engine)
-            known = not name.startswith("_") and hasattr(self, "_engine")
-            if known and (method := find_method(self._engine, name)):
-                return method
+                engine = self._engine
+                return loss_scale.handles_scale(engine.inner_class.unscales, engine.params)
+            if name != "_engine" and hasattr(super(), "__getattr__"):
+                return super().__getattr__(name)
             return object.__getattribute__(self, name)  # which raises the usual error
 
     @property  # type: ignore[override]
     def param_groups(self) -> list[dict[str, Any]]:
-        return self._engine.groups if hasattr(self, "_engine") else vars(self)["param_groups"]
+        return self._engine.groups if hasattr(self, "_engine") else self._early("param_groups")
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
         if hasattr(self, "_engine"):
-            self._engine.groups[:] = groups
+            self._engine.groups = groups
         else:
             vars(self)["param_groups"] = groups
 
     @property  # type: ignore[override]
     def state(self) -> dict[Any, Any]:
-        """For each parameter, the state of the part that this rank owns."""
-        state = self._engine.local.expose()
-        notice_wrapper(self, state, sys._getframe(1))
-        return state
+        """As the plain optimizer's. Its tensors fetch from the other ranks what a read needs."""
+        return self._engine.local.state() if hasattr(self, "_engine") else self._early("state")
 
     @state.setter
     def state(self, state: dict[Any, Any]) -> None:
-        if not hasattr(self, "_engine"):
+        if hasattr(self, "_engine"):
+            self._engine.local.view.set(state)
+        elif type(vars(self).get("state")) is not Forgetful:
             vars(self)["state"] = state
-        elif state is not self._engine.local.state:
-            self._engine.local.expose().clear()
-            self._engine.local.state.update(state)
 
+    def _early(self, name: str) -> Any:
+        """While the class's constructor runs."""
+        if vars(self).get(name) is None:
+            raise AttributeError(name)
+        return vars(self)[name]
+
+    @_torch.with_step_hooks
     @_torch.never_compile
-    def step(self, closure: Callable[[], Any] | None = None, **kw: Any) -> Any:
-        """Updates this rank's shard and shares it. All ranks call this.
+    def step(self, *args: Any, **kw: Any) -> Any:  # type: ignore[override]
+        """``step(closure=None, **kw)`` updates this rank's shard and shares it. All ranks call it.
 
         Keywords go to ``base_cls.step``.
         """
+        if self._engine.inner_class.base is None:
+            return self._step_shard(*args, **kw)
+        return _torch.bare_step_of(super())(self, *args, **kw)
+
+    def _step_shard(self, closure: Callable[[], Any] | None = None, **kw: Any) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if loss_scale.unscale(self._engine, vars(self)):
-            self._engine.step(kw)
+        self._engine.step(self, kw)
         return loss
 
     @_torch.never_compile
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, which starts from the first rank's weights. All ranks call this."""
+        add = super().add_param_group
         if not hasattr(self, "_engine"):
-            super().add_param_group(param_group)
-            return
-        engine, count = self._engine, len(self.param_groups)
+            return add(param_group)
+        engine, groups = self._engine, self.param_groups
+        inner_class, count = engine.inner_class, len(groups)
 
-        def append() -> None:
-            defaults, self.defaults = self.defaults, {}
-            try:
-                Optimizer.add_param_group(self, param_group)
-            finally:
-                self.defaults = defaults
-            Parameters(engine.groups)
-            resolve_options(engine.inner_class, engine.groups, count)
-            # The user may have edited the defaults.
-            param_group.update(
-                {k: v for k, v in defaults.items() if k not in engine.inner_class.given[-1]}
-            )
-            engine.inner_class.choose_partition(engine.partition, engine.groups)
+        def append() -> Groups:
+            given = hyperparameters(param_group) if isinstance(param_group, dict) else {}
+            if inner_class.cls.add_param_group is Optimizer.add_param_group:
+                append_group(self, param_group)
+                check_last_is_new(groups)
+            else:
+                add(param_group)
+            added = self.param_groups[count:]
+            check_groups(inner_class, added)
+            for group in added:
+                inner_class.note_group(given, group)
+            inner_class.choose_partition(engine.partition, added)
+            return added
 
-        engine.meet(Point.ADD_GROUP)
+        noted = len(inner_class.given)
         try:
-            engine.attempt(Point.ADD_GROUP, append)
-            engine.lay_out(share_from=len(engine.params))
+            engine.add_group(append)
         except Exception:
-            del engine.groups[count:], engine.inner_class.given[count:]
+            del self.param_groups[count:], inner_class.given[noted:]
             raise
 
     @_torch.never_compile
-    def state_dict(self) -> dict[str, Any]:
-        """The whole state in the plain optimizer's format. Any rank may call this, alone too."""
-        for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
-            hook(self)
+    def state_dict(self, *args: Any, **kw: Any) -> dict[str, Any]:
+        """The plain optimizer's. Any rank may call this, alone too."""
         self._engine.check_open()
         check_not_stepping("state_dict()")
-        state_dict = self._engine.local.state_dict()
-        for hook in _torch.optimizer_hooks(self, "state_dict_post"):
-            state_dict = _replaced(state_dict, hook(self, state_dict))
-        return state_dict
+        return self._engine.local.lend(super().state_dict(*args, **kw))
 
     @_torch.never_compile
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kw: Any) -> Any:
         """Keeps this rank's part of a state dict in the plain format. All ranks call this."""
+        if self._engine.inner_class.base is None:
+            return self._load_shard(state_dict, *args, **kw)
+        return super().load_state_dict(state_dict, *args, **kw)
+
+    def _load_shard(self, state_dict: dict[str, Any]) -> None:
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
         for hook in _torch.optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = _replaced(state_dict, hook(self, state_dict))
         self._engine.load_state_dict(state_dict)
+        if self._overrides("__setstate__"):
+            self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         for hook in _torch.optimizer_hooks(self, "load_state_dict_post"):
             hook(self)
+
+    def _overrides(self, name: str) -> bool:
+        """Whether a subclass of one of torch's classes has code of its own for a method."""
+        cls, base = self._engine.inner_class.cls, self._engine.inner_class.base
+        return base is not None and getattr(cls, name) is not getattr(base, name)
+
+    def local_state(self) -> dict[torch.Tensor, dict[Any, Any]]:
+        """For each parameter, the plain tensors that this rank holds of its state."""
+        return self._engine.local.held()
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Does nothing, as `state_dict` needs no preparation. It is for callers that expect it."""
@@ -238,7 +294,7 @@ class ShardedOptimizer(Optimizer, Joinable):
     def full_state(
         self, params: torch.Tensor | Iterable[torch.Tensor] | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """Inside it ``state[p]`` has its full shape, and edits are kept. All ranks enter it.
+        """Inside it ``state[p]`` holds plain tensors, which are fetched once. All ranks enter it.
 
         Args:
             params: the parameters whose state is gathered. Default: all.
@@ -260,7 +316,7 @@ class ShardedOptimizer(Optimizer, Joinable):
         engine = self._engine
         if not isinstance(model, nn.Module):
             raise TypeError(f"overlap_gather takes the model, not a {type(model).__name__}")
-        if engine.params.numbers.keys().isdisjoint(map(id, model.parameters())):
+        if set(map(id, listed(engine.groups))).isdisjoint(map(id, model.parameters())):
             raise ValueError(
                 "overlap_gather takes the model whose parameters the optimizer updates"
             )
@@ -298,31 +354,45 @@ class ShardedOptimizer(Optimizer, Joinable):
             raise TypeError(
                 "a process group cannot be copied or pickled; save state_dict() instead"
             )
+        inner_class, local = engine.inner_class, engine.local
+        state_dict = local.lend(local.format(own_hooks=True).pack(self.state))
         return {
             "version": 3,
             "base": (
-                engine.inner_class.cls,
-                engine.inner_class.arguments,
-                engine.inner_class.attributes,
-                engine.inner_class.positional,
+                inner_class.cls,
+                inner_class.arguments,
+                inner_class.attributes,
+                inner_class.positional,
             ),
             "options": dataclasses.asdict(engine.options),
             "groups": [
                 {**given, "params": g["params"]}
-                for given, g in zip(engine.inner_class.given, engine.groups)
+                for given, g in zip(inner_class.given, engine.groups)
             ],
-            "state_dict": engine.local.state_dict(),
+            "state_dict": state_dict,
         }
 
     @_torch.never_compile
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One rank alone may make a copy, so it meets the others only when it first trains."""
-        if hasattr(self, "_engine") and "base" not in state:  # a common way to reset the state
-            for name, value in state.items():
-                setattr(self, name, value)
+        if "base" in state:
+            options = Options(**state["options"])
+            self._build(InnerClass(*state["base"]), options, state["groups"], connect=False)
+            local = self._engine.local
+            local.install(state_dicts.stage(local, state["state_dict"], own_hooks=True))
             return
-        self._build(InnerClass(*state["base"]), Options(**state["options"]), state["groups"], False)
-        self._engine.local.install(self._engine.local.stage(state["state_dict"]))
+        names = state.keys() & {"state", "param_groups"}  # a common way to reset them
+        for name in names:
+            setattr(self, name, state[name])
+        super().__setstate__(state)
+        for name in names if hasattr(self, "_engine") else ():
+            vars(self).pop(name, None)
+
+    @_torch.never_compile
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        front, cls = _parts(type(self))
+        make = (_blank, (cls,)) if front is _ForOneClass else (_new, (front,))
+        return *make, self.__getstate__()
 
 
 def _replaced(value: Any, replacement: Any) -> Any:
@@ -332,31 +402,79 @@ def _replaced(value: Any, replacement: Any) -> Any:
 class _ForOneClass(ShardedOptimizer):
     _base_cls: type[Optimizer]
 
+    @_torch.never_compile
     def __init__(self, params: ParamsT, *args: Any, **kw: Any) -> None:
         options = Options(**{name: kw.pop(name) for name in _OPTIONS & kw.keys()})
         self._build(InnerClass(self._base_cls, kw, positional=args), options, params)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (self._base_cls,), self.__getstate__()
 
-
+@_torch.only_inline
 def _blank(base_cls: type[Optimizer]) -> ShardedOptimizer:
     return object.__new__(sharded(base_cls))
 
 
-class ShardedAdamW(_ForOneClass):
-    """``ShardedOptimizer(torch.optim.AdamW, params, **kw)``, with AdamW's positional arguments."""
+@_torch.only_inline
+def _new(front: type[ShardedOptimizer]) -> ShardedOptimizer:
+    return object.__new__(front)
 
-    _base_cls = torch.optim.AdamW
+
+class _Narrowing:
+    """Stands between a class of torch's and its subclasses, where their ``super()`` calls end."""
+
+    def step(self: Any, closure: Callable[[], Any] | None = None, **kw: Any) -> Any:
+        return self._step_shard(closure, **kw)
+
+    def load_state_dict(self: Any, state_dict: dict[str, Any]) -> None:
+        self._load_shard(state_dict)
 
 
-registry.subclasses[torch.optim.AdamW] = ShardedAdamW
+def _parts(combined: type) -> tuple[type, Any]:
+    return vars(combined).get("_made_of", (combined, None))
+
+
+def _combined(front: type, cls: type[Optimizer]) -> Any:
+    """The type of an object that is both one of our ``front`` classes and a ``cls``."""
+    front, _ = _parts(front)
+    if issubclass(front, cls) and getattr(front, "_base_cls", None) is cls:
+        return front
+    if (front, cls) not in registry.subclasses:
+        bases: tuple[type, ...] = (front, cls)
+        if (base := torch_base(cls)) is not None:
+            narrowing = types.new_class(f"Narrowed{base.__name__}", (_Narrowing, base))
+            bases = (front, narrowing) if cls is base else (*bases, narrowing)
+        name = f"Sharded{cls.__name__}" if front is _ForOneClass else front.__name__
+        names = {"_made_of": (front, cls), "_base_cls": cls, "__module__": front.__module__}
+        ours = {n: m for n, m in joint_methods(cls).items() if not hasattr(front, n)}
+        made = types.new_class(name, bases, exec_body=lambda body: body.update(names, **ours))
+        registry.subclasses[front, cls] = made
+    return registry.subclasses[front, cls]
 
 
 def sharded(base_cls: type[Optimizer]) -> type[_ForOneClass]:
-    """A subclass of ShardedOptimizer for ``base_cls``, which takes that class's arguments."""
-    name = f"Sharded{InnerClass(base_cls, {}).name}"
-    if base_cls not in registry.subclasses:
-        attributes = {"_base_cls": base_cls, "__module__": __name__}
-        registry.subclasses[base_cls] = type(name, (_ForOneClass,), attributes)
-    return registry.subclasses[base_cls]
+    """A subclass of ShardedOptimizer and of ``base_cls``, which takes that class's arguments."""
+    return _combined(_ForOneClass, InnerClass(base_cls, {}).cls)
+
+
+def shard_in_place(optimizer: Any, options: Options, front: type = _ForOneClass) -> None:
+    """Shards the object itself, which others may hold. If that raises, it is as it was."""
+    inner_class, attributes = cloned_class(optimizer), dict(vars(optimizer))
+    set_class = vars(object)["__class__"].__set__  # `front` may hide the attribute
+    set_class(optimizer, _combined(front, inner_class.cls))
+    try:
+        optimizer._start(inner_class, options)
+        optimizer._engine.fold(Point.BUILD)
+    except BaseException:
+        if hasattr(optimizer, "_engine"):
+            optimizer._engine.retire()
+        set_class(optimizer, inner_class.cls)
+        optimizer.__dict__ = attributes
+        raise
+
+
+if TYPE_CHECKING:
+
+    class ShardedAdamW(_ForOneClass): ...
+
+else:
+    ShardedAdamW = sharded(torch.optim.AdamW)
+    ShardedAdamW.__doc__ = "``ShardedOptimizer(torch.optim.AdamW, ...)``, with AdamW's arguments."

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from . import _torch
 from ._registry import registry
-from .gradients.stand_in import leaves
+from ._stand_in import leaves
 from .layout.parameters import Parameters
 from .update.gather import Gather
 

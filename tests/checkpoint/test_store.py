@@ -81,7 +81,7 @@ def test_a_save_holds_few_copies_on_the_host(limit, peak, tmp_path):
         return model, optimizer
 
     def values(model, optimizer):
-        state = [value for part in optimizer.state.values() for value in part.values()]
+        state = [value for part in optimizer.local_state().values() for value in part.values()]
         return [value.tolist() for value in (*model.parameters(), *state)]
 
     store_module._COPY_BYTES = limit

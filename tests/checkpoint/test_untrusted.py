@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import shutil
+from argparse import Namespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.checkpoint.test_refusals import saved
 from zero1_optim import load_checkpoint, save_checkpoint
 from zero1_optim.checkpoint import folder, manifest
 from zero1_optim.checkpoint.export import export
+from zero1_optim.comm import codec
 
 
 class MakesAFolder:
@@ -144,3 +146,17 @@ def test_files_that_are_links_into_a_cache_load_and_the_cache_outlives_them(tmp_
     save_checkpoint(path, *job)
     assert len(os.listdir(path)) == 2
     assert all(file.read_bytes() == data for file, data in cache.items())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        ["dtype", "torch.load"],
+        ["tensor", "torch.load", [1]],
+        ["numpy", "text", "object"],
+        ["object", ["argparse", "Namespace"], ["object", ["argparse", "Namespace"], ["dict", []]]],
+    ],
+)
+def test_a_description_gives_nothing_but_data(data):
+    with torch.serialization.safe_globals([Namespace]), pytest.raises(TypeError, match="no"):
+        codec.decode(data, [])

@@ -1,5 +1,6 @@
 """Mistakes and faults end in an error on every live rank, which says who did what."""
 
+import copy
 import os
 import re
 import signal
@@ -119,11 +120,13 @@ def test_a_rank_that_dies(fault):
 
 
 def test_an_error_inside_one_ranks_update_reaches_the_others():
-    class Faulty(torch.optim.SGD):
+    class Faulty(torch.optim.Optimizer):
+        def __init__(self, params, **defaults):
+            super().__init__(params, defaults)
+
         def step(self, closure=None):
             if rank() == 1 and self.param_groups[0]["lr"] == 0.5:
                 raise OverflowError("too large")
-            super().step(closure)
 
     def body():
         job = Job(True, mlp, False, {})
@@ -160,7 +163,7 @@ def test_an_answer_that_stalls():
         job = start()
         monitor._STALL_SECONDS = 0.5
         if rank() == 0:
-            job.opt.state_dict()
+            copy.deepcopy(job.opt.state_dict())
         time.sleep(2)
 
     message = r"rank 1 began to send its optimizer state to rank 0 .* dist\.barrier\(\)"

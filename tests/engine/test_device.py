@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import io
 import time
 from datetime import timedelta
 
@@ -236,7 +237,7 @@ def test_backward_on_several_streams_frees_nothing_early(grad_sync, bucket_cap_m
 def save_alone(job):
     if rank() == 0:
         time.sleep(0.1)  # the peer has run ahead as far as it can
-        return job.opt.state_dict()["state"]
+        return torch.save(job.opt.state_dict(), io.BytesIO())["state"]
 
 
 @pytest.mark.parametrize(
@@ -265,7 +266,7 @@ def test_the_answering_rank_makes_no_stream_and_no_buffer():
     job = start()
     train(job, 1)
     simdevice.load().reset()
-    job.opt.state_dict() if rank() == 0 else None
+    save_alone(job)
     dist.barrier()
     counts = simdevice.counts()
     if rank() == 1:

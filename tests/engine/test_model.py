@@ -154,13 +154,10 @@ def test_hooks_fire_once():
 
 
 @ranks(2)
-def test_state_shows_this_ranks_part_and_takes_edits():
+def test_state_takes_edits_and_moves_to_a_new_parameter():
     def loop(job):
         weight = job.module[2].weight
         train(job, 2)
-        if job.sharded:
-            dist.all_reduce(held := torch.tensor(job.opt.state[weight]["exp_avg"].numel()))
-            assert held == weight.numel() > job.opt.state[weight]["exp_avg"].numel()
         job.opt.state[weight]["exp_avg"].zero_()
         job.opt.state[weight]["step"].fill_(7)
         del job.opt.state[job.module[0].weight]
@@ -200,7 +197,7 @@ def test_nothing_is_left_behind(how, grad_sync):
         job.opt.overlap_gather(job.module)
         train(job, 2)
         norm = job.module[0].weight.grad.norm()
-        moments = [weakref.ref(s["exp_avg"]) for s in job.opt.state.values() if s]
+        moments = [weakref.ref(s["exp_avg"]) for s in job.opt.local_state().values()]
         if how == "close":
             job.opt.close()
             assert_same(job.module[0].weight.grad.norm(), norm)

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import random
 import sys
+import time
 from dataclasses import dataclass
 
 import torch
@@ -143,6 +144,29 @@ WRITES = FREE_WRITES | {
 }
 
 
+def zero_rows(tensor):
+    tensor[::2] = 0
+    return tensor
+
+
+def broadcast(tensor):
+    whole = tensor.contiguous() + rank()
+    dist.broadcast(whole, 0)
+    return tensor.copy_(whole)
+
+
+STATE_WRITES = {  # each returns what the entry is to hold
+    "scale": lambda tensor: tensor.mul_(0.5),
+    "replace": lambda tensor: tensor * 2,
+    "zeros": torch.zeros_like,
+    "mask": lambda tensor: tensor.mul_(torch.arange(tensor.numel()).view(tensor.shape) % 3 > 0),
+    "rows": zero_rows,
+    "move": lambda tensor: tensor.cpu().to(tensor.device),
+    "flip": lambda tensor: tensor.copy_(tensor.flip(0)),
+    "broadcast": broadcast,
+}
+
+
 class Loop:
     def __init__(self, setup, sharded, folder=None):
         self.setup, self.sharded, self.folder = setup, sharded, folder
@@ -162,6 +186,7 @@ class Loop:
         self.spread = False  # whether the large gradient may be an average that must be fetched
         self.by_step = False  # whether step() may have averaged it, which DDP would not
         self.keeping = False  # whether any rank may hold the large gradient
+        self.kept_entries, self.keeping_state = [], False  # whether a step may fetch state
         self.hooks, self.kept, self.saved, self.position = {}, [], None, None
 
         self.model = self.wrap() if setup.wrap == "before" or not sharded else self.module
@@ -320,7 +345,8 @@ class Loop:
         # A new optimizer wakes DDP's reducer, which may then hold the gradients in its buckets.
         in_buckets = self.setup.bucket_view and not self.fresh
         whole = self.aliased or (0, "post") in self.hooks or in_buckets
-        with self.sends("gather", *late, *["fetch"] * bool(late and whole)):
+        fetches = bool(late and whole) + 6 * self.keeping_state
+        with self.sends("gather", *late, *["fetch"] * fetches):
             for optimizer in self.optimizers:
                 optimizer.step()
         self.local -= self.held
@@ -448,6 +474,11 @@ class Loop:
         params = [p for group in optimizer.param_groups for p in group["params"]]
         return [p for p in params if id(p) in chosen]
 
+    @action(1.5, who=WHO[2:])
+    def fall_behind(self, who=1):
+        if self.sharded and here(who):
+            time.sleep(0.01)
+
     @action(2, who=WHO)
     def read_state(self, who=None):
         for optimizer in self.optimizers if here(who) else ():
@@ -455,13 +486,27 @@ class Loop:
             self.see({key: shown(entry) for key, entry in saved["state"].items() if entry})
             self.see([(group["lr"], group["params"]) for group in saved["param_groups"]])
 
-    @action(1.5, bits=SOME, how=["scale", "replace", "delete"])
-    def write_state(self, bits=ALL, how="scale"):
-        dist.barrier()  # without them, a state_dict() on one rank may refuse
+    @action(2, bits=SOME, how=list(READS), who=WHO)
+    def read_entries(self, bits=ALL, how="clone", who=None):
+        for optimizer in self.optimizers if here(who) else ():
+            found = [optimizer.state.get(param, {}) for param in self.entries(optimizer, bits)]
+            found += self.kept_entries
+            self.see([shown({k: READS[how](v) for k, v in entry.items()}) for entry in found])
+
+    @action(1, bits=[0, *SOME[::9]])
+    def keep_entries(self, bits=ALL):
+        """They are read whenever the state is."""
+        optimizer = self.optimizers[-1]
+        found = [optimizer.state.get(param, {}) for param in self.entries(optimizer, bits)]
+        self.kept_entries = [dict(entry) for entry in found]
+        self.keeping_state = True
+
+    @action(3, bits=SOME, how=[*STATE_WRITES, "delete"], by_dict=[False, False, False, True])
+    def write_state(self, bits=ALL, how="scale", by_dict=False):
         for optimizer in self.optimizers:
             for param in self.entries(optimizer, bits):
-                edit_entry(optimizer, param, how, self.setup.cls)
-        dist.barrier()
+                edit_entry(optimizer, param, how, self.setup.cls, by_dict)
+        self.keeping_state |= by_dict or how in ("flip", "broadcast")
 
     @action(1.5, bits=[None, *SOME[::9]], how=[None, "rows", "replace", "delete"], who=WHO)
     def full_state(self, bits=None, how=None, who=None):
@@ -486,6 +531,7 @@ class Loop:
 
     @action(1.5)
     def load(self):
+        self.kept_entries = []  # a checkpoint is loaded in place, and a state dict is not
         if self.saved and isinstance(self.saved[0], str):
             for path, optimizer in zip(self.saved, self.optimizers):
                 load_checkpoint(path, self.model, optimizer)
@@ -495,7 +541,7 @@ class Loop:
 
     @action(0.7, partition=["elements", "tensors"], close_first=BOOL)
     def replace_optimizer(self, partition="tensors", close_first=False):
-        old = self.optimizers[0]
+        old, self.kept_entries = self.optimizers[0], []
         saved, groups = copy.deepcopy(old.state_dict()), [g["params"] for g in old.param_groups]
         close = old.close if self.sharded else lambda: None
         if close_first:
@@ -507,21 +553,20 @@ class Loop:
 
 
 def shown(entry):
-    return {
-        k: v.to("cpu", torch.float32, copy=True) for k, v in entry.items() if k != "master_param"
-    }
+    """Read now, as a mere copy is fetched only when it is used."""
+    return {k: copy.deepcopy(v).float().cpu() for k, v in entry.items() if k != "master_param"}
 
 
-def edit_entry(optimizer, param, how, cls):
+def edit_entry(optimizer, param, how, cls, by_dict=False):
     if how == "delete":
         if cls != "Adagrad":  # which makes its state only when it is built
             optimizer.state.pop(param, None)
         return
     entry = optimizer.state.get(param, {})
+    if by_dict:
+        params = [id(p) for group in optimizer.param_groups for p in group["params"]]
+        entry = optimizer.state_dict()["state"].get(params.index(id(param)), {})
     for key in sorted(entry.keys() - {"step", "master_param"}):
-        if how == "scale":
-            entry[key].mul_(0.5)
-        elif how == "replace":
-            entry[key] = entry[key] * 2
-        elif param.dim():
-            entry[key][::2] = 0
+        if param.dim() or how in ("scale", "replace"):
+            if (new := STATE_WRITES[how](entry[key])) is not entry[key]:
+                entry[key] = new

@@ -117,7 +117,7 @@ def test_a_table_grows_through_data():
             job.opt.zero_grad()
 
     compare(loop, lambda: nn.Embedding(30, 8), SGD(momentum=0))
-    with pytest.raises((ValueError, RuntimeError), match=r"\(weight\) is new or has a new shape"):
+    with pytest.raises((ValueError, RuntimeError), match=r"\(weight\) has shape .* resize both"):
         job = Job(True, lambda: nn.Embedding(30, 8), False, {})
         job.opt = job.optimizer(job.module.parameters(), **SGD())
         loop(job)

@@ -168,7 +168,9 @@ def test_the_fullest_rank_need_not_be_the_first():
         optimizer = ShardedOptimizer(SGD, groups())
         sum(group["params"][0].sum() for group in optimizer.param_groups).backward()
         optimizer.step()
-        return sum(value.nbytes for part in optimizer.state.values() for value in part.values())
+        return sum(
+            value.nbytes for part in optimizer.local_state().values() for value in part.values()
+        )
 
     first, second = run(2, state_bytes)
     assert first < second == estimate_memory(groups(), world_size=2, base_cls=SGD).state_bytes

@@ -292,6 +292,7 @@ def test_loops_give_the_same_result_sharded():
         uneven_inputs_later,
         a_forward_pass_on_one_rank,
         a_slow_rank,
+        state_that_one_rank_holds,
     ]
     if batch(0).is_cpu:
         loops += [accumulating_with_a_scaler, pickled_whole]
@@ -358,8 +359,7 @@ def different_rates():
     return train(model, SGD(model.parameters(), 0.1 + rank()))
 
 
-@because("holds its state dictionary")
-def an_obstacle_on_one_rank():
+def state_that_one_rank_holds():
     model = DDP(mlp())
     optimizer = adamw(model.parameters())
     state = optimizer.state if rank() == 1 else None
@@ -431,7 +431,6 @@ def test_what_cannot_be_sharded_stays_plain_with_one_warning():
         an_ignored_parameter,
         from_a_set,
         different_rates,
-        an_obstacle_on_one_rank,
         uneven_inputs,
         post_local_sgd,
         sharded_by_others,

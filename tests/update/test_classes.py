@@ -190,4 +190,9 @@ def test_summary_adds_up():
 
 def test_the_public_surface():
     names = "ShardedAdamW ShardedOptimizer World estimate_memory init_distributed load_checkpoint"
-    assert sorted(zero1_optim.__all__) == [*names.split(), "save_checkpoint", "sharded"]
+    assert sorted(zero1_optim.__all__) == [
+        "NotShardedWarning",
+        *names.split(),
+        "save_checkpoint",
+        "sharded",
+    ]

@@ -17,7 +17,7 @@ on_device = functools.partial(ranks, backend=SIMULATED)
 
 
 def tensors(job):
-    return [value for entry in job.opt.state.values() for value in entry.values()]
+    return [value for entry in job.opt.local_state().values() for value in entry.values()]
 
 
 def busy_loop(job):

@@ -13,7 +13,8 @@ from .. import _torch
 from ..comm.gate import Point
 from ..engine.background_save import finish_save
 from ..optimizer import ShardedOptimizer
-from . import fit, folder
+from ..state.state_dicts import stage_parts
+from . import fit, folder, hooks
 from .manifest import Manifest
 from .ranks import Ranks
 from .saved import Saved
@@ -111,9 +112,16 @@ def _load(ranks: Ranks, root: Path, manifest: Manifest, model: nn.Module) -> Any
 
     weights, numbers = ranks.each(check)
     ranks.each(lambda: saved.verify(ranks.rank, ranks.size))
-    loaded = ranks.each(lambda: saved.stage_optimizer(engine, numbers))
+    header, parts, same_dtype = ranks.each(lambda: saved.optimizer(engine, numbers))
     extra, others = ranks.each(lambda: saved.stage_rest(weights))
-    engine.local.install(loaded)  # first, as it frees the old state
+    # The state goes first, as that frees the old one.
+    if hooks.takes_part_in_loading(ranks.optimizer):
+        hooks.load_through(
+            ranks, header, parts, same_dtype, saved_with_hooks=bool(manifest.modules)
+        )
+    else:
+        loaded = ranks.each(lambda: stage_parts(engine.local, header, parts, same_dtype))
+        engine.local.install(loaded, in_place=True)
     ranks.each(lambda: saved.fill(weights, others))
     return extra
 

@@ -154,7 +154,7 @@ def describe_parameters(engine: Engine, names: list[str]) -> list[Parameter]:
             name,
             list(params.shapes[number]),
             params.group_of[number],
-            str(engine.options.update_dtype(params.dtypes[number])),
+            str(engine.local.state_dtype(number)),
             [[s.start, s.stop, s.offset, b.shard_numel, b.owner] for b, s in plan.spans[number]],
         )
         for number, name in enumerate(names)

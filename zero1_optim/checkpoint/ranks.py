@@ -26,7 +26,7 @@ class Ranks:
                 f"{type(model).__name__} and a {type(optimizer).__name__}; pass the optimizer "
                 "from under any wrapper, and use state_dict() for a plain one"
             )
-        self.engine, self._point = optimizer._engine, point
+        self.optimizer, self.engine, self._point = optimizer, optimizer._engine, point
         self.engine.meet(point)
         self._channel = self.engine.channel
         channel = self._channel

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from .. import _torch
 from ..comm.gate import Point
 from ..engine.background_save import BackgroundSave, wait_for_save
-from ..engine.engine import Engine
 from ..engine.interruptions import check_planned
 from ..optimizer import ShardedOptimizer
+from ..state.state_dicts import Divided
 from . import folder, state
+from .hooks import divided_state_dict
 from .hyperparameters import check_same_hyperparameters
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters
 from .ranks import Ranks
@@ -99,7 +100,8 @@ def _save(
 
     engine, owners = ranks.engine, list(ranks.topology.groups[0])
     weights = ranks.each(lambda: Weights(model, engine.params))
-    own = ranks.each(lambda: _own_values(engine, weights, extra, ranks.topology.is_original))
+    divided = divided_state_dict(ranks)
+    own = ranks.each(lambda: _own_values(divided, weights, extra, ranks.topology.is_original))
     writers = _choose_writers(ranks, weights)
     own |= {f"weights/{n}": weights.values[n] for n, rank in writers.items() if rank is None}
     share = {name: weights.values[name] for name, rank in writers.items() if rank == ranks.rank}
@@ -144,16 +146,16 @@ def _save(
     return None
 
 
-def _own_values(engine: Engine, weights: Weights, extra: Any, with_state: bool) -> dict[str, Any]:
+def _own_values(divided: Divided, weights: Weights, extra: Any, with_state: bool) -> dict[str, Any]:
     """What only this rank has. Checks that all values, the model's too, would load again."""
-    header = engine.local.header()
+    header = divided.header
     for group in header["param_groups"]:
         group.pop("param_names", None)  # the optimizer that loads may have another order
     check_loadable("extra", extra)
     for name, value in weights.values.items():
         check_loadable(f"the model's {name}", value)
     values = {"extra": extra, "optimizer": state.header_value(header)}
-    for number, entry in engine.local.entries(engine.layout.parts if with_state else ()).items():
+    for number, entry in divided.parts().items() if with_state else ():
         values |= state.to_values(number, weights.param_names[number], entry)
     return values
 

@@ -1,5 +1,6 @@
 """A checkpoint as one process reads it."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,6 @@ from torch import Tensor
 from ..engine.engine import Engine
 from ..layout.plan import whole_plan
 from ..update.masters import MASTER
-from ..update.plain_format import Loaded
 from ..update.reshard import reshard
 from ..update.updater import State
 from . import folder, state
@@ -49,7 +49,10 @@ class Saved:
             folder.verify(self._data, files)
         self._verified = True
 
-    def stage_optimizer(self, engine: Engine, numbers: dict[int, int]) -> Loaded:
+    def optimizer(
+        self, engine: Engine, numbers: dict[int, int]
+    ) -> tuple[dict[str, Any], Iterator[tuple[int, State]], set[int]]:
+        """The state dict without its entries, this rank's parts, and whose dtypes are to stay."""
         params, own = engine.params, engine.layout.parts
         targets = {was: own[now] for was, now in numbers.items() if now in own}
         shapes = [params.shapes[now] for now in numbers.values()]
@@ -59,10 +62,8 @@ class Saved:
             for saved, now in zip(self.manifest.parameters, numbers.values())
             if saved.update_dtype == str(engine.options.update_dtype(params.dtypes[now]))
         }
-        form = engine.local.format()
         header = state.header_from_store(self._own(self._home), engine.groups)
-        renumbered = ((numbers[was], part) for was, part in parts)
-        return form.unpack(header, params, form.match(header, params), renumbered, same_dtype)
+        return header, ((numbers[was], part) for was, part in parts), same_dtype
 
     def stage_rest(self, weights: Weights) -> tuple[Any, dict[str, Any]]:
         """``extra``, and the model's values that cannot be read in place."""

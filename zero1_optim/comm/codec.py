@@ -22,6 +22,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._registry import registry
+from .._stand_in import StandIn
 
 _SEQUENCES = {"list": list, "tuple": tuple, "Size": torch.Size}
 _SCALARS = (bool, int, float, str)
@@ -41,8 +42,11 @@ def encode(value: Any, tensors: list[Tensor], where: str = "the value", depth: i
         return encode(item, tensors, where + suffix, depth + 1)
 
     cls = type(value)
-    if cls in (Tensor, torch.nn.Parameter):
-        tensors.append(value.to_dense() if value.is_sparse else value.detach())
+    if cls in (Tensor, torch.nn.Parameter) or issubclass(cls, StandIn):
+        value = value.to_dense() if value.is_sparse else value
+        tensors.append(
+            value.detach() if value.requires_grad or cls is torch.nn.Parameter else value
+        )
         return ["tensor", str(value.dtype), list(value.shape)]
     if isinstance(value, torch.dtype):
         return ["dtype", str(value)]
@@ -94,13 +98,13 @@ def decode(data: Any, tensors: list[Tensor]) -> Any:
         tensors.append(torch.empty(shape, dtype=dtype, device="cpu"))
         return tensors[-1]
 
-    return _decode(data, supply)
+    return build(data, supply)
 
 
 def rebuild(data: Any, tensors: list[Tensor]) -> Any:
     """The value again, from all that `encode` made of it."""
     remaining = iter(tensors)
-    return _decode(data, lambda dtype, shape: next(remaining))
+    return build(data, lambda dtype, shape: next(remaining))
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -121,7 +125,8 @@ def from_text(text: str) -> Any:
     return torch.load(io.BytesIO(base64.b64decode(text)), map_location="cpu", weights_only=True)
 
 
-def _decode(data: Any, supply: Supply) -> Any:
+def build(data: Any, supply: Supply) -> Any:
+    """The value again, over the tensors that ``supply`` gives in turn."""
     if not isinstance(data, list):
         return data
     kind, body, *rest = data
@@ -130,14 +135,16 @@ def _decode(data: Any, supply: Supply) -> Any:
     if kind == "dtype":
         return _dtype(body)
     if kind == "dict":
-        return {_decode(key, supply): _decode(item, supply) for key, item in body}
+        return {build(key, supply): build(item, supply) for key, item in body}
     if kind == "numpy":
+        if np.dtype(rest[0]).kind not in "biuf":
+            raise TypeError(f"{rest[0]!r} is no kind of number")
         return np.dtype(rest[0]).type(body)
     if kind == "weights_only":
         return from_text(body)
     if kind in ("enum", "object", "wrapper", "subclass"):
         return _instance(kind, body, rest, supply)
-    items = [_decode(item, supply) for item in body]
+    items = [build(item, supply) for item in body]
     return deque(items, *rest) if kind == "deque" else _SEQUENCES[kind](items)
 
 
@@ -150,11 +157,13 @@ def _instance(kind: str, name: list[str], rest: list[Any], supply: Supply) -> An
         )
     if kind == "enum":
         return cls.__members__[rest[0]]
-    attributes = _decode(rest[0], supply)
+    if type(attributes := build(rest[0], supply)) is not dict:  # or its methods would be called
+        raise TypeError(f"the attributes of a {'.'.join(name)} are not a dict")
     if kind == "object":
         value = object.__new__(cls)
     elif kind == "subclass":
-        value = Tensor.as_subclass(_decode(rest[1], supply), cls)
+        memory = build(rest[1], supply)
+        value = Tensor.as_subclass(memory.plain() if isinstance(memory, StandIn) else memory, cls)
     else:
         devices = (v.device for v in attributes.values() if isinstance(v, Tensor))
         device, dtype = next(devices, "cpu"), _dtype(rest[1])
@@ -188,4 +197,6 @@ def _has_no_data(cls: type[Tensor]) -> bool:
 
 
 def _dtype(name: str) -> torch.dtype:
-    return vars(torch)[name.removeprefix("torch.")]
+    if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
+        raise TypeError(f"{name!r} is no dtype")
+    return dtype

@@ -15,7 +15,7 @@ class VersionedService:
     A collective is no proof that a peer has got as far, as NCCL's do not stop the host.
     """
 
-    def __init__(self, name: str, what: str, read: Callable[[list[int]], dict[int, Any]]) -> None:
+    def __init__(self, name: str, what: str, read: Callable[..., Any]) -> None:
         self.name, self._what, self._read = name, what, read
         self._version = 0  # counts the changes
         self._condition = threading.Condition()
@@ -32,19 +32,17 @@ class VersionedService:
                 self._version += 1
                 self._condition.notify_all()
 
-    def ask(self, channel: Channel, owner: int, params: list[int]) -> dict[int, Any]:
+    def ask(self, channel: Channel, owner: int, **question: Any) -> Any:
         rank, seconds = channel.topology.sharing[owner], channel.monitor.timeout_seconds
-        fields = {"params": params, "version": self._version, "seconds": seconds}
+        fields = {"version": self._version, "seconds": seconds, **question}
         return channel.ask(rank, self.name, self._what, **fields)
 
-    def own(self, params: list[int]) -> dict[int, Any]:
-        with self.serve(0, params, self._version, 0) as answer:
+    def own(self, **question: Any) -> Any:
+        with self.serve(0, self._version, 0, **question) as answer:
             return answer
 
     @contextlib.contextmanager
-    def serve(
-        self, sender: int, params: list[int], version: int, seconds: float
-    ) -> Iterator[dict[int, Any]]:
+    def serve(self, sender: int, version: int, seconds: float, **question: Any) -> Iterator[Any]:
         with self._condition:
             # The asking rank may have left a change that this one is about to finish.
             self._condition.wait_for(lambda: self._version >= version, seconds)
@@ -53,4 +51,4 @@ class VersionedService:
                     "it is at another step, or failed in the middle of one. Read gradients and "
                     "call state_dict() from the thread that trains"
                 )
-            yield self._read(params)
+            yield self._read(**question)

@@ -75,7 +75,8 @@ class _Run:
 
     def state_bytes(self) -> int:
         """What this rank holds of the optimizer's state."""
-        values = (value for state in self.optimizer.state.values() for value in state.values())
+        held = getattr(self.optimizer, "local_state", lambda: self.optimizer.state)()
+        values = (value for state in held.values() for value in state.values())
         return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 

@@ -98,10 +98,8 @@ def check_setup(
                 raise ValueError(_sentence(channel, rank, what, theirs, ours, remedy))
 
 
-def check_ignored(
-    channel: Channel, params: Parameters, modules: list[nn.Module], first: int
-) -> None:
-    """Before rank 0's weights are copied, from one parameter on. All ranks call this together.
+def check_ignored(channel: Channel, params: Parameters, modules: list[nn.Module]) -> None:
+    """Before rank 0's weights are copied. All ranks call this together.
 
     DDP copies none that it is told to ignore, so those must be equal already.
     """
@@ -109,7 +107,7 @@ def check_ignored(
     named = {id(p) for m in holders if m is not None for p in _torch.named_for_ddp_to_ignore(m)}
     mine = {
         str(number): int(checksum(params.locals[number]))
-        for number, p in enumerate(params.tensors[first:], first)
+        for number, p in enumerate(params.tensors)
         if (id(p) in named or _torch.marked_for_ddp_to_ignore(p)) and not p.is_meta
     }
     if not channel.gate.same(mine, _AWAITED):

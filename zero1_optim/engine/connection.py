@@ -12,7 +12,7 @@ from .._registry import registry
 from ..comm.channel import Channel
 from ..comm.gate import Point
 from ..comm.team import enlist
-from ..gradients import modules
+from ..gradients import ddp, modules
 from ..gradients.round import Reducer, drain
 from ..gradients.stand_in import abandon_gradients, make_gradients_plain
 from ..gradients.store import GradientStore
@@ -35,7 +35,7 @@ class Connection:
         self._team, number = enlist(group, self, timeout)
         self.channel = Channel(self._team, number, timeout)
         self.stepper = Stepper(self.averager, engine.local, engine.overlap)
-        engine.local.serve(self.channel)
+        engine.local.shard.serve(self.channel)
 
     @property
     def closed(self) -> bool:
@@ -43,7 +43,7 @@ class Connection:
 
     # Laying out.
 
-    def lay_out(self, params: Parameters, share_from: int | None) -> None:
+    def lay_out(self, params: Parameters, share_weights: bool) -> None:
         engine, channel, old = self._engine, self.channel, self.averager.reducer
         params.check_separate()
         live = modules.live_modules()
@@ -51,18 +51,16 @@ class Connection:
         agreement.check_replicated(params, live, channel.monitor.ranks)
         first = self.stepper.steps == 0
         agreement.check_setup(channel, engine.inner_class, self._options, params, first)
-        if share_from is not None:
-            agreement.check_ignored(channel, params, live, share_from)
+        if share_weights:
+            agreement.check_ignored(channel, params, live)
         if old is None:
             channel.divide(self._options.shard_size)
         layout = Layout.make(params, self._options, engine.partition, channel.topology)
         with channel.monitor.together("the planning of the shards"):
             self._fetch_gradients()
-            for device in dict.fromkeys(params.devices):
-                if device.type != "meta":
-                    channel.connect(self._group(), device, self._options.grad_sync == "all_reduce")
-            if share_from is not None:
-                self._share_weights(layout, share_from)
+            self._connect(params)
+            if share_weights:
+                self._share_weights(layout)
             engine.local.move_to(layout)
         store = GradientStore(layout, self._options, channel)
         reducer = self.averager.reducer = Reducer(store, self._options, channel)
@@ -71,15 +69,31 @@ class Connection:
             reducer.divide_by_all = old.divide_by_all
             old.store.close()
 
-    def _share_weights(self, layout: Layout, first: int) -> None:
-        """Copies rank 0's weights to all, from one parameter on, as DDP does when it is built."""
+    def admit(self, params: Parameters) -> None:
+        """Checks the parameters of a new group, and gives them rank 0's values."""
+        engine, channel = self._engine, self.channel
+        params.check_separate()
+        first = self.stepper.steps == 0
+        agreement.check_setup(channel, engine.inner_class, self._options, params, first)
+        wrapped = [wrapper.ddp() for wrapper in ddp.wrappers(params.numbers)]
+        agreement.check_ignored(channel, params, wrapped)
+        with channel.monitor.together(Point.ADD_GROUP.value):
+            self._connect(params)
+            self._share_weights(Layout.make(params, self._options, "elements", channel.topology))
+
+    def _connect(self, params: Parameters) -> None:
+        for device in dict.fromkeys(params.devices):
+            if device.type != "meta":
+                self.channel.connect(self._group(), device, self._options.grad_sync == "all_reduce")
+
+    def _share_weights(self, layout: Layout) -> None:
+        """Copies rank 0's weights to all, as DDP does when it is built."""
         for device in dict.fromkeys(layout.params.devices):
             for transport in self.channel.broadcasters(device) if device.type != "meta" else ():
                 gather = Gather(layout, 2 * layout.bucket_bytes)
                 with torch.no_grad():
                     for bucket in layout.plan.buckets:
-                        new = any(span.param >= first for span in bucket.spans)
-                        if new and layout.device(bucket) == device:
+                        if layout.device(bucket) == device:
                             gather.share([bucket._replace(owner=0)], transport)
                     gather.finish_all()
 
@@ -91,21 +105,26 @@ class Connection:
 
     # Repairing, after a parameter has changed or a backward pass has raised.
 
-    def request_repairs(self) -> None:
+    def request_repairs(self, keep_up: bool) -> None:
         """Any rank may call this alone. The others repair at whichever meeting they come to."""
-        if self._to_repair():
+        if self._to_repair(keep_up):
             if registry.backward is not None:
                 registry.backward.await_peers(self._team)  # meetings go in order, and may repair
-            if numbers := self._to_repair():
+            if numbers := self._to_repair(keep_up):
                 self.channel.gate.request_repair(numbers)
 
-    def _to_repair(self) -> list[int]:
-        """Another optimizer's broken round counts too, as it lies on the same communicator."""
-        broken = [number for number, m in self._team.members.copy().items() if m.averager.broken]
-        return broken + [self.channel.number] * self._stale()
+    def _to_repair(self, keep_up: bool) -> list[int]:
+        """Other optimizers count too, as a backward pass may finish their rounds with ours."""
+        members: Any = self._team.members.copy().items()
+        others = [n for n, m in members if m.averager.broken or (keep_up and m.has_grown)]
+        return others + [self.channel.number] * (keep_up and self._stale())
+
+    @property
+    def has_grown(self) -> bool:
+        return self._engine.grown and registry.backward is not None and not self.closed
 
     def _stale(self) -> bool:
-        return self.averager.reducer is None or self._engine.params.changed()
+        return self.averager.reducer is None or self._engine.grown or self._engine.params.changed()
 
     def repair(self, members: list["Connection"]) -> None:
         gate, monitor = self.channel.gate, self.channel.monitor
@@ -138,6 +157,7 @@ class Connection:
         try:
             if orderly:
                 self._engine.meet(Point.CLOSE)
+                self._engine.local.let_go(orderly=True)
                 self._fetch_gradients()
                 others = [member for member in team.members.copy().values() if member is not self]
                 team.communicators.destroy(not all(member.closed for member in others))

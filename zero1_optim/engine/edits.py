@@ -47,10 +47,13 @@ class Edits:
         bits = sum({1 << number % _BITS for number, (now, then) in pairs if now != then})
         return bits.to_bytes(-(-bits.bit_length() // 8), "little")
 
+    def flagged(self, flags: bytes) -> list[int]:
+        bits = int.from_bytes(flags, "little")
+        return [number for number in range(len(self._params)) if bits >> number % _BITS & 1]
+
     def compare(self, flags: bytes, wait: bool) -> None:
         """Starts comparing the flagged parameters. All ranks call this with their flags' union."""
-        bits, params = int.from_bytes(flags, "little"), self._params
-        flagged = [number for number in range(len(params)) if bits >> number % _BITS & 1]
+        flagged, params = self.flagged(flags), self._params
         for device in dict.fromkeys([params.devices[number] for number in flagged]):
             numbers = [number for number in flagged if params.devices[number] == device]
             sums = torch.zeros(self._channel.size, len(numbers), dtype=torch.int64, device=device)

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
+from .. import _torch
 from .._registry import registry
 from ..comm.channel import Channel
 from ..comm.gate import Point
@@ -19,10 +21,11 @@ from ..gradients.stand_in import abandon_gradients
 from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, Parameters
 from ..overlap import Overlap
+from ..state import state_dicts
+from ..state.local_state import LocalState
 from ..update.inner import InnerClass
-from ..update.local_state import LocalState
-from ..update.updater import Plain, Updater
-from . import deferred_connect, interruptions
+from ..update.updater import State
+from . import deferred_connect, interruptions, loss_scale
 from .background_save import after_save, finish_save
 from .connection import Connection
 from .stepper import step_alone
@@ -42,17 +45,28 @@ _UNCONNECTED = (Status.NEW, Status.UNLAUNCHED)
 
 
 class Engine:
-    def __init__(self, inner_class: InnerClass, options: Options, groups: Groups) -> None:
-        self.inner_class, self.options, self.groups = inner_class, options, groups
+    def __init__(
+        self, inner_class: InnerClass, options: Options, groups: Groups, state: State
+    ) -> None:
+        self.inner_class, self.options = inner_class, options
         inner_class.device_of = options.update_device
         self.partition = inner_class.choose_partition(options.partition, groups)
-        self.local = LocalState(inner_class, options, groups)
+        self.local = LocalState(inner_class, options, groups, state)
         self.averager = Averager(self, options)
         self.overlap = Overlap()
         self.status = Status.NEW
         self.torn: str | None = None  # the error that cut the last step short, in a lone process
         self.connection: Connection | None = None
+        self.grown = False  # whether groups were added that the layout does not have yet
         self.notify_join: Callable[[], None] = lambda: None
+
+    @property
+    def groups(self) -> Groups:
+        return self.local.groups
+
+    @groups.setter
+    def groups(self, groups: Groups) -> None:
+        self.params.groups = groups
 
     @property
     def layout(self) -> Layout:
@@ -109,11 +123,11 @@ class Engine:
             self.connection, self.status = Connection(self, group), Status.CONNECTED
             channel = self.connection.channel
             channel.gate.meet(Point.BUILD, channel.number)
-        self.lay_out(share_from=0 if share_weights else None)
+        self.lay_out(share_weights)
 
     # Keeping up with the model.
 
-    def prepare(self) -> None:
+    def prepare(self, keep_up: bool = True) -> None:
         """All ranks call this before a joint operation."""
         self.check_open()
         Backward.settle()
@@ -123,8 +137,8 @@ class Engine:
             if self.status in _UNCONNECTED:
                 self._connect(share_weights=False)
         if self.connection is not None:
-            self.connection.request_repairs()
-        elif self._may_need_updater() and self.params.changed():
+            self.connection.request_repairs(keep_up)
+        elif keep_up and self._may_need_updater() and self.params.changed():
             self.lay_out()
 
     def _may_need_updater(self) -> bool:
@@ -133,20 +147,20 @@ class Engine:
         )
 
     @torch.inference_mode(False)  # what it makes must be writable in any mode
-    def lay_out(self, share_from: int | None = None) -> None:
-        """Makes a new plan. Parameters from ``share_from`` on get the first rank's weights."""
-        params = Parameters(self.groups)
+    def lay_out(self, share_weights: bool = False) -> None:
+        """Makes a new plan."""
+        params, self.grown = Parameters(self.groups), False
+        self.inner_class.regroup(self.groups)
         if self.connection is None:
             self.local.move_to(Layout.whole(params, self.options.bucket_bytes(1)))
         else:
-            self.connection.lay_out(params, share_from)
+            self.connection.lay_out(params, share_weights)
         if self.status is not Status.ALONE:
             claims.claim(self.averager)
 
     # Joint operations.
 
     def meet(self, point: Point) -> None:
-        self.local.check_divided(point.value)
         if point in (Point.LOAD_STATE, Point.LOAD_CHECKPOINT):
             self.torn = None
         saving = point is Point.SAVE_CHECKPOINT
@@ -172,19 +186,45 @@ class Engine:
             raise RuntimeError(f"{point.value} failed on {culprit}: {problem[1]}")
         return result
 
+    def add_group(self, append: Callable[[], Groups]) -> None:
+        """The new plan waits for the next backward pass or step, so that many calls share one."""
+        self.prepare(keep_up=False)
+        if (channel := self.channel) is not None:
+            channel.gate.meet(Point.ADD_GROUP, channel.number)
+        added = self.attempt(Point.ADD_GROUP, lambda: Parameters(append()))
+        if self.connection is not None:
+            self.connection.admit(added)
+        if self.status is not Status.ALONE:
+            claims.claim_more(self.averager, added.tensors)
+        self.grown = True
+
+    def fold(self, point: Point) -> None:
+        """Takes the loop's edits into the parts now, which frees what it has made whole."""
+        if self.local.updater is not None:
+            edits = self.attempt(point, self.local.stage)
+            if difference := self.local.difference(edits):
+                raise ValueError(difference)
+            with self.local.changing(edits):
+                pass
+            self.local.publish()
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.meet(Point.LOAD_STATE)
-        self.local.install(self.attempt(Point.LOAD_STATE, lambda: self.local.stage(state_dict)))
+        stage = partial(state_dicts.stage, self.local, state_dict)
+        self.local.install(self.attempt(Point.LOAD_STATE, stage))
 
-    def step(self, keywords: dict[str, Any]) -> None:
+    def step(self, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
         self.has_peers()
         self.prepare()
         updater = self.local.updater
-        assert updater is not None
-        self.local.check_divided(Point.STEP.value)
+        if updater is None:
+            step = _torch.bare_step_of(self.inner_class.base or self.inner_class.cls)
+            return self._step_alone(partial(step, optimizer, **keywords))
+        if not loss_scale.unscale(self.params, vars(optimizer)):
+            return
         updater.keywords = keywords
         if self.connection is None:
-            self._step_alone(updater)
+            self._step_alone(partial(step_alone, self.local))
         elif registry.backward is not None:
             raise RuntimeError(
                 "step() was called during a backward pass, before the gradients are averaged; "
@@ -197,13 +237,9 @@ class Engine:
             self.connection.stepper.step()
             ddp.collect_garbage_optimizers()
 
-    def _step_alone(self, updater: Updater | Plain) -> None:
+    def _step_alone(self, step: Callable[[], object]) -> None:
         try:
-            if isinstance(updater, Plain):
-                updater.step()
-            else:
-                with torch.no_grad():
-                    step_alone(self.layout, updater)
+            step()
         except BaseException as error:
             self.torn = type(error).__name__
             raise
@@ -234,7 +270,9 @@ class Engine:
         deferred_connect.forget(self)
         if self.averager.reducer is not None:
             abandon_gradients(self.averager.reducer.store)
+        self.local.let_go(orderly=False)
         if self.connection is None:
-            self.local.release()
+            self.local.shard.when_unused(self.local.release)
         else:  # a background save needs the link, which closes with the last optimizer
-            after_save(partial(self.connection.drop, arriving))
+            drop = partial(self.connection.drop, arriving)
+            self.local.shard.when_unused(partial(after_save, drop))

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor
 
 from ..comm.gate import Point
-from ..update.updater import Plain
 from .engine import Engine
 
 
@@ -14,19 +13,15 @@ from .engine import Engine
 def full_state(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> Iterator[None]:
     engine.meet(Point.FULL_STATE)
     numbers = engine.attempt(Point.FULL_STATE, lambda: _numbers(engine, params))
-    channel = engine.channel
-    if channel is not None and not channel.gate.same(numbers, Point.FULL_STATE.value):
-        raise ValueError("the ranks gave full_state() different parameters; pass the same on all")
-    if isinstance(engine.local.updater, Plain):
-        yield
-        return
-    engine.local.open(numbers)
+    if engine.local.updater is not None:
+        engine.local.shard.share_forms()
+        engine.local.view.make_whole(numbers)
+        engine.local.shard.wait_for_readers()  # as the loop may go on to collectives of its own
     try:
         yield
     finally:  # as with the plain optimizer, edits that were made before an exception stay
-        if channel is not None:  # until no rank is reading the others' state
-            channel.gate.meet(Point.FULL_STATE_END, channel.number)
-        engine.local.close(lambda: engine.meet(Point.FULL_STATE_END))
+        engine.meet(Point.FULL_STATE_END)
+        engine.fold(Point.FULL_STATE_END)
 
 
 def _numbers(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> list[int]:

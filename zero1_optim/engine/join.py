@@ -5,13 +5,14 @@ passes and steps an iteration has. So a thread follows whatever they do at the g
 """
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.algorithms.join import Join, JoinHook
 
 from .. import _torch
 from .._registry import registry
@@ -24,19 +25,33 @@ from ..comm.team import Team
 from ..gradients import ddp
 from ..gradients.backward import finish_rounds
 from ..gradients.source import Source
-from ..layout.parameters import Parameters, hyperparameters
+from ..layout.parameters import hyperparameters
+from ..state.edits import Edits
+from ..state.local_state import LocalState
+from ..update.reshard import map_value
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 
-def lead(channel: Channel, params: Parameters, gradients: Source) -> None:
-    """In a step, offers this rank's gradients and rates to the ranks that have run out."""
+def lead(
+    channel: Channel, local: LocalState, gradients: Source, edits: Edits | None, written: list[int]
+) -> None:
+    """In a step, offers the ranks that have run out all that the loop has done meanwhile.
+
+    ``written`` are the parameters that it may have edited.
+    """
+    params, owners = local.layout.params, local.layout.owners
+    state = {
+        n: map_value(entry, copy.deepcopy) for n, entry in (edits.entries if edits else {}).items()
+    }
 
     @contextlib.contextmanager
     def serve(sender: int, owner: int) -> Iterator[dict[str, Any]]:
         told = gradients.for_follower(owner)
         told["groups"] = [codec.encodable(hyperparameters(group)) for group in params.groups]
+        told["state"] = {n: entry for n, entry in state.items() if owner in owners[n]}
+        told["weights"] = {n: params.locals[n].detach() for n in written if owner in owners[n]}
         channel.mark(set(params.devices))
         yield told
 
@@ -50,16 +65,21 @@ def lead(channel: Channel, params: Parameters, gradients: Source) -> None:
         channel.withdraw("step")
 
 
-def follow(channel: Channel, params: Parameters, gradients: Source) -> Source:
+def follow(channel: Channel, local: LocalState, gradients: Source) -> tuple[Source, Edits | None]:
     """The other side of `lead`."""
+    params, edits = local.layout.params, local.stage()
     leader, owner = _find_leader(channel), channel.topology.owner
     told = channel.ask(leader, "step", "its step, under Join", owner=owner)
+    if told["state"]:
+        edits = local.edits((edits.entries if edits else {}) | told["state"])
     channel.gate.union(b"\0", Point.STEP.value)
+    for number, weights in told["weights"].items():
+        params.locals[number].data.copy_(weights)
     for group, values in zip(params.groups, told["groups"]):
         for key, value in values.items():
             old = group.get(key)
             group[key] = old.copy_(value) if isinstance(old, Tensor) else value
-    return gradients.from_leader(told)
+    return gradients.from_leader(told), edits
 
 
 def _find_leader(channel: Channel) -> int:
@@ -69,7 +89,7 @@ def _find_leader(channel: Channel) -> int:
 
 
 class FollowHook(JoinHook):
-    def __init__(self, joinable: Joinable, engine: "Engine", divide_by_all: bool) -> None:
+    def __init__(self, joinable: Any, engine: "Engine", divide_by_all: bool) -> None:
         engine.prepare()
         self._joinable, self._engine = weakref.ref(joinable), engine
         self._team = engine.channel.team if engine.channel else None

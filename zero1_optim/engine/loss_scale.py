@@ -10,25 +10,25 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .engine import Engine
+from ..layout.parameters import Parameters
 
 
-def handles_scale(engine: Engine) -> bool:
+def handles_scale(unscales: bool, params: Parameters) -> bool:
     """Only GradScaler is told so. Lightning would refuse to clip, though we allow it."""
     modules = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe()))
     asker = next(name for name in modules if not name.startswith("zero1_optim."))
     # GradScaler should go on refusing fp16 gradients, which would underflow when unscaled.
-    allowed = engine.inner_class.unscales and torch.float16 not in engine.params.dtypes
+    allowed = unscales and torch.float16 not in params.dtypes
     return allowed and asker == torch.amp.GradScaler.__module__
 
 
-def unscale(engine: Engine, told: dict[str, Any]) -> bool:
+def unscale(params: Parameters, told: dict[str, Any]) -> bool:
     """``told`` has what GradScaler has set on the optimizer. Returns whether to take the step."""
     found_inf, scale = told.get("found_inf"), told.get("grad_scale")
     if found_inf is not None and found_inf:
         return False
     if scale is not None:
-        grads = [p.grad for p in engine.params.locals if p.grad is not None]
+        grads = [p.grad for p in params.locals if p.grad is not None]
         with torch.no_grad():
             for device in {grad.device for grad in grads}:
                 _torch.foreach_div_([g for g in grads if g.device == device], scale.to(device))

@@ -1,4 +1,8 @@
-"""The class's own public methods, such as ``eval()``: each rank runs one on its shard.
+"""The methods of a from-scratch class that all ranks run together, each on its shard.
+
+Any other method runs on the optimizer object, which has the whole through stand-ins. That would
+have every rank fetch all the state for these, which rewrite every weight or every entry. And only
+the shard has master weights, from which such a method must work.
 
 Frameworks call ``train()`` before every forward pass, where it mostly does nothing. So the weights
 are all-gathered afterwards only if the method has touched a tensor on some rank.
@@ -6,14 +10,11 @@ are all-gathered afterwards only if the method has touched a tensor on some rank
 
 import contextlib
 import functools
-import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
@@ -21,34 +22,43 @@ from ..comm.gate import Point
 from ..gradients.source import Source
 from ..layout.parameters import listed
 from ..update.gather import Gather
+from ..update.subclasses import own_methods, torch_base, writes_with_state
 from ..update.whole_shard import WholeShard
 from .engine import Engine
 
 _AWAITED = Point.METHOD.value
 
 
-def find_method(engine: Engine, name: str) -> Callable[..., Any] | None:
-    cls = engine.inner_class.cls
-    if engine.inner_class.elementwise or hasattr(Optimizer, name):
-        return None
-    found = inspect.getattr_static(cls, name, None)
-    if isinstance(found, staticmethod | classmethod):
-        return getattr(cls, name)
-    if not inspect.isfunction(found):
-        return None
+_ALWAYS_JOINT = ("train", "eval", "update_hessian")
 
-    @functools.wraps(found, assigned=("__name__", "__doc__"), updated=())
-    def method(*args: Any, **kw: Any) -> Any:
-        return _call(engine, name, args, kw)
 
-    del method.__wrapped__  # whose signature has a self
+def joint_methods(cls: type) -> dict[str, Callable[..., Any]]:
+    """What takes the place of some methods of ``cls``."""
+    names = [] if torch_base(cls) else own_methods(cls)
+    chosen = (name for name in names if name in _ALWAYS_JOINT or writes_with_state(cls, name))
+    return {name: _joint(name, getattr(cls, name)) for name in chosen}
+
+
+def _joint(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain)
+    def method(optimizer: Any, *args: Any, **kw: Any) -> Any:
+        engine = getattr(optimizer, "_engine", None)
+        if engine is None or engine.local.updater is None:
+            return plain(optimizer, *args, **kw)
+        mastered = any(engine.options.update_dtype(d) != d for d in set(engine.params.dtypes))
+        if name in _ALWAYS_JOINT or mastered:
+            return _call(engine, name, plain, args, kw)
+        return plain(optimizer, *args, **kw)
+
     return _torch.never_compile(method)
 
 
-def _call(engine: Engine, name: str, args: tuple[Any, ...], kw: dict[str, Any]) -> Any:
-    def run(updater: Any) -> Any:
-        cut = updater.cut_argument if isinstance(updater, WholeShard) else lambda value: value
-        return getattr(updater.inner, name)(*map(cut, args), **{k: cut(v) for k, v in kw.items()})
+def _call(
+    engine: Engine, name: str, plain: Callable[..., Any], args: tuple[Any, ...], kw: dict[str, Any]
+) -> Any:
+    def run(updater: WholeShard) -> Any:
+        cut = updater.cut_argument
+        return plain(updater.inner, *map(cut, args), **{k: cut(v) for k, v in kw.items()})
 
     result = _jointly(engine, name, run)
     if isinstance(result, contextlib.AbstractContextManager):
@@ -83,8 +93,9 @@ class _Touches(TorchFunctionMode):
 def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
     engine.meet(Point.METHOD)
     updater, channel, layout = engine.local.updater, engine.channel, engine.layout
-    if not isinstance(updater, WholeShard):
-        return run(updater)
+    assert isinstance(updater, WholeShard)
+    local = engine.local
+    edits = local.stage()
     if channel is not None and not channel.gate.same(name, _AWAITED):
         raise RuntimeError(
             f"this rank called {name}() while others called another method of the optimizer; "
@@ -106,34 +117,31 @@ def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
     reducer, tracking = engine.averager.reducer, torch.is_grad_enabled()
     source = Source(layout, reducer.store if reducer else None, layout.plan.partition == "tensors")
     source.take([param.grad for param in layout.params.tensors])
-    updated = [one or other for one, other in zip(updater.live(), source.stepping)]
-    updated = _anywhere(
-        engine, updated, [bool(engine.local.state.get(p)) for p in layout.params.tensors]
-    )
+    stepped = [bool(local.shard.parts.get(param)) for param in layout.params.tensors]
+    mine = [[*each, False, False] for each in (updater.live(), source.stepping, stepped)]
+    mine[0][-2:] = local.view.awake, bool(edits and edits.entries)
+    *updated, in_use, edited = _anywhere(engine, *mine)
+    if edited and (difference := local.difference(edits)):
+        raise ValueError(difference)
     gather = Gather(layout, 2 * layout.bucket_bytes)
     together = channel.monitor.together(_AWAITED) if channel else contextlib.nullcontext()
     with together, torch.inference_mode(False), torch.no_grad():
-        with engine.local.changing():
+        with local.stepping(edits, in_use):
             updater.call(action, updated, source, gather)
             updater.group_values.settle([True] * len(updated))
-            if channel is not None:
-                channel.mark(set(layout.params.devices))
         flags = [touches.any, outcome.wrote_gradients, outcome.value is not None]
         touched, wrote_gradients, returned = _anywhere(engine, flags)
         if touched:
             _share(engine, gather, updated)
+        if in_use:
+            local.publish()
     value = engine.attempt(Point.METHOD, outcome.result)
-    if wrote_gradients:
-        warnings.warn(
-            f"{name}() changed gradients, but it works on copies of this rank's share, so p.grad "
-            "is as it was; change p.grad in the training loop instead",
-            stacklevel=5,
-        )
-    if returned and channel is not None and not channel.gate.same(_show(value), _AWAITED):
-        warnings.warn(
-            f"{name}() returned different values on the ranks: each covers only the parameters "
-            "that its rank owns. Combine them, or compute the value inside full_state()",
-            stacklevel=5,
+    partial = returned and channel is not None and not channel.gate.same(_show(value), _AWAITED)
+    if wrote_gradients or partial:
+        raise RuntimeError(
+            f"{name}() runs on each rank's shard, so it cannot "
+            f"{'change gradients' if wrote_gradients else 'return a value that covers the model'}; "
+            "do that in the training loop, or in a method that does not also write to the state"
         )
     return value
 

@@ -15,28 +15,36 @@ from ..gradients.source import Source
 from ..layout.parameters import Layout
 from ..layout.plan import Bucket
 from ..overlap import Overlap
+from ..state.edits import Edits as StateEdits
+from ..state.local_state import LocalState
 from ..update.gather import Gather
 from ..update.inner import InnerClass
-from ..update.local_state import LocalState
-from ..update.updater import Updater
 from . import agreement, join
-from .copies import SameDraws
+from .draws import own_draws
 from .edits import Edits, is_audited
 
-_UNAVERAGED = 1  # a flag at the gate
+# Flags at the gate.
+_UNAVERAGED = 1
+_STATE_IN_USE = 2  # some rank's loop uses or holds optimizer.state
+_STATE_EDITED = 4
 
 
-def step_alone(layout: Layout, updater: Updater) -> None:
+@torch.no_grad()
+def step_alone(local: LocalState) -> None:
     """Without peers, an updater is only needed for master weights, offload or DTensors."""
+    layout, updater, edits = local.layout, local.updater, local.stage(may_doze=True)
+    assert updater is not None
     gradients = Source(layout, None, sparse=True).take([p.grad for p in layout.params.locals])
     gather = Gather(layout, math.inf)
-    updater.begin(gradients, gather)
-    for _ in updater.update_all(
-        _waves(layout, layout.plan.order, gradients.stepping), gradients, gather
-    ):
-        pass
-    gather.finish_all()
+    with local.stepping(edits, local.view.awake):
+        updater.begin(gradients, gather)
+        waves = _waves(layout, layout.plan.order, gradients.stepping)
+        for _ in updater.update_all(waves, gradients, gather):
+            pass
+        updater.end()
+        gather.finish_all()
     _mark_written(layout, gradients.stepping, updater.inner_class)
+    local.end_step(local.view.awake)
 
 
 def _waves(layout: Layout, order: Sequence[int], stepping: list[bool]) -> Iterator[list[Bucket]]:
@@ -71,37 +79,43 @@ class Stepper:
     def lay_out(self, reducer: Reducer) -> None:
         self._reducer, self._channel, self._layout = reducer, reducer.channel, reducer.store.layout
         self._edits = Edits(self._layout.params, self._channel)
-        self._draws = SameDraws(self._channel)
 
     def step(self) -> None:
         with self._channel.monitor.uninterrupted(Point.STEP.value):
-            while (agreed := self._agree()) is None:
+            edits = self._local.stage(may_doze=True)
+            while (agreed := self._agree(edits)) is None:
                 self._check_assigned()
                 with self._channel.monitor.together(Point.STEP.value):
                     self._averager.finish_round()
             meeting, gradients = agreed
             self._check(meeting, gradients.stepping)
             if meeting.followers:
-                join.lead(self._channel, self._layout.params, gradients)
-            self._update(gradients, self._overlap.enabled)
+                written = self._edits.flagged(meeting.payload)
+                join.lead(self._channel, self._local, gradients, edits, written)
+            elif meeting.flags & _STATE_EDITED and (difference := self._local.difference(edits)):
+                raise ValueError(difference)
+            self._update(meeting, gradients, edits, self._overlap.enabled)
 
     def follow(self, meeting: Meeting) -> None:
         """The same phases on a rank that has run out of inputs, under Join."""
         if meeting.flags & _UNAVERAGED:
             return self._averager.finish_round()
         self._check(meeting, None)
-        gradients = join.follow(self._channel, self._layout.params, self._source())
-        self._update(gradients, overlap=False)
+        gradients, edits = join.follow(self._channel, self._local, self._source())
+        self._update(meeting, gradients, edits, overlap=False)
 
     def _source(self) -> Source:
         sparse = self._layout.plan.partition == "tensors"
         return Source(self._layout, self._reducer.store, sparse)
 
-    def _agree(self) -> tuple[Meeting, Source] | None:
+    def _agree(self, edits: StateEdits | None) -> tuple[Meeting, Source] | None:
         """Meets the other ranks. Returns None if any has gradients that are not yet averaged."""
         params, channel = self._layout.params, self._channel
         grads = [param.grad for param in params.locals]
         flags = _UNAVERAGED * self._averager.unaveraged(grads)
+        flags |= _STATE_IN_USE * self._local.view.awake | _STATE_EDITED * bool(
+            edits and edits.entries
+        )
         edited = b"" if "weights" in self._warned else self._edits.flags(is_audited(self.steps))
         mask = digest(bytes([grad is not None for grad in grads]))
         groups = digest([sorted(g.items()) for g in agreement.show_hyperparameters(params.groups)])
@@ -155,11 +169,14 @@ class Stepper:
             self._warned.add(topic)
             warnings.warn(message, stacklevel=2)
 
-    def _update(self, gradients: Source, overlap: bool) -> None:
+    def _update(
+        self, meeting: Meeting, gradients: Source, edits: StateEdits | None, overlap: bool
+    ) -> None:
         layout, gate = self._layout, self._channel.gate
         gather = Gather(layout, math.inf if overlap else 2 * layout.bucket_bytes)
         with self._channel.monitor.together(Point.STEP.value), torch.no_grad():
-            with self._alike(), self._local.changing(), _torch.phase("update"):
+            in_use = bool(meeting.flags & _STATE_IN_USE) or meeting.followers
+            with self._draws(), self._local.stepping(edits, in_use), _torch.phase("update"):
                 self._update_and_send(gradients, gather, overlap)
             _mark_written(layout, gradients.stepping, self._local.inner_class, overlap)
             self._edits.note_step()
@@ -168,20 +185,22 @@ class Stepper:
             else:
                 with _torch.phase("gather"):
                     gather.finish_all()
+            self._local.end_step(in_use)
         self.steps += 1
         gate.steps = max(gate.steps, self.steps)
         self._averager.note_step()
         self._reducer.store.note_step()
 
-    def _alike(self) -> contextlib.AbstractContextManager[None]:
-        if len(self._channel.topology.groups) == 1 or self._local.inner_class.elementwise:
+    def _draws(self) -> contextlib.AbstractContextManager[None]:
+        inner_class = self._local.inner_class
+        if inner_class.base is not None:  # torch's classes draw nothing
             return contextlib.nullcontext()
-        return self._draws.during(self.steps, self._layout.params.devices)
+        return own_draws(self._channel, self._layout.params.devices, self.steps, inner_class.draws)
 
     def _update_and_send(self, gradients: Source, gather: Gather, overlap: bool) -> None:
         """Each wave's all-gather runs while the next is updated."""
         layout, updater = self._layout, self._local.updater
-        assert isinstance(updater, Updater)
+        assert updater is not None
         updater.begin(gradients, gather)
         waves = _waves(layout, self._reducer.order, gradients.stepping)
         for wave in updater.update_all(waves, gradients, gather):
@@ -189,5 +208,4 @@ class Stepper:
             alone = overlap or layout.traits.ordered
             for buckets in [[bucket] for bucket in wave] if alone else [wave]:
                 gather.share(buckets, self._channel.on(layout.device(buckets[0])))
-        updater.note_stepped(gradients.stepping)
-        self._channel.mark(set(layout.params.devices))
+        updater.end()

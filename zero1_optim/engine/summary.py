@@ -6,7 +6,6 @@ from .._registry import registry
 from ..gradients import ddp
 from ..layout.plan import part_numel
 from ..update.offload import is_offloaded
-from ..update.partial import Partial, Watched
 from .engine import Engine
 
 _ROWS = 16
@@ -57,13 +56,8 @@ def summarise(engine: Engine) -> str:
 
 def state_bytes(engine: Engine) -> int:
     """What this rank holds."""
-    states = [state for state in engine.local.state.values() if isinstance(state, dict)]
-    return sum(
-        v.nbytes
-        for s in states
-        for v in s.values()
-        if type(v) in (Tensor, Watched, Partial) and not v.is_sparse
-    )
+    values = (value for entry in engine.local.held().values() for value in entry.values())
+    return sum(v.nbytes for v in values if type(v) is Tensor and not v.is_sparse)
 
 
 def _gain_of_switching(engine: Engine) -> str:

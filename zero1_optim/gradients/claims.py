@@ -29,7 +29,13 @@ def claim(averager: "Averager") -> None:
                 ddp.watch()
         for key in hooks.params.keys() - params.numbers.keys():
             hooks.remove(key)
-        new = [p for p in params.tensors if id(p) not in hooks.params]
+        claim_more(averager, params.tensors)
+    sweep()
+
+
+def claim_more(averager: "Averager", params: list[Tensor]) -> None:
+    with registry.backward_lock:
+        new = [p for p in params if id(p) not in averager.hooks.params]
         make_plain(new)
         for param in new:
             holders = [
@@ -38,8 +44,7 @@ def claim(averager: "Averager") -> None:
             if holders:
                 _hand_over(param, holders[0], averager)
             else:
-                hooks.add(param)
-    sweep()
+                averager.hooks.add(param)
 
 
 def make_way(averager: "Averager") -> None:

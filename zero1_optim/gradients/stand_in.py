@@ -13,18 +13,17 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._stand_in import RAW_METHODS, READING_METHODS, StandIn, leaves
 from ..layout.dtensors import locals_of
 from .store import Factor, Gradient, GradientStore
 
 aten = torch.ops.aten
 
 
-class ShardedGradient(Tensor):
+class ShardedGradient(StandIn):
     __slots__ = ("gradient", "is_alias")
     gradient: Gradient
     is_alias: bool  # whether it was made from another, as by detach()
-
-    __torch_function__ = _torch.disabled_torch_function
 
     @classmethod
     @_torch.never_compile_callback
@@ -40,6 +39,9 @@ class ShardedGradient(Tensor):
             with torch.inference_mode(False), torch.no_grad():  # an alias needs a version counter
                 result = shortcut(func, *args, **kwargs)
         return _run_on_plain(func, args, kwargs) if result is NotImplemented else result
+
+    def plain(self) -> Tensor:
+        return plain(self)
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -67,31 +69,10 @@ class ShardedGradient(Tensor):
         return Tensor.untyped_storage(self if _torch.compiler_is_at_work() else plain(self))
 
 
-def _forward(name: str, to: Callable[[ShardedGradient], Any]) -> None:
-    @_torch.never_compile
-    def method(self: ShardedGradient, *args: Any, **kwargs: Any) -> Any:
-        return getattr(to(self), name)(*args, **kwargs)
-
-    setattr(ShardedGradient, name, method)
-
-
-# These reach for the memory without going through the dispatcher.
-for _name in (
-    *("numpy", "tolist", "data_ptr", "storage", "apply_", "map_"),
-    *("__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "__dlpack__"),
-):
-    _forward(_name, lambda grad: plain(grad))
-# torch 2.13's compiler recurses without end on `p.grad /= n`.
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    _forward(f"__i{_name}__", lambda grad: super(ShardedGradient, grad))
+ShardedGradient.forward(
+    [*RAW_METHODS, *READING_METHODS, "__deepcopy__", "__reduce_ex__"], ShardedGradient.plain
+)
 _torch.allow_foreach(ShardedGradient)
-
-
-@_torch.before_use_as_data
-def _give_memory(tensor: Tensor) -> Tensor:
-    if type(tensor) is ShardedGradient:
-        _torch.lend_memory(tensor, plain(tensor))
-    return plain(tensor)
 
 
 def stand_in(
@@ -195,14 +176,6 @@ def _attached(store: GradientStore) -> Iterator[tuple[Tensor, ShardedGradient]]:
     for param in store.layout.params.locals:
         if type(grad := param.grad) is ShardedGradient and grad.gradient.store is store:
             yield param, grad
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    else:
-        yield value
 
 
 def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

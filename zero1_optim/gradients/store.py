@@ -214,7 +214,7 @@ class GradientStore:
         for piece in (piece for found in pieces.values() for piece in found):
             wanted[piece.rank][piece.param] = None
         parts = {
-            owner: self._service.ask(self._channel, owner, list(params))
+            owner: self._service.ask(self._channel, owner, params=list(params))
             for owner, params in wanted.items()
             if owner != rank
         }

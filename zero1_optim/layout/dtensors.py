@@ -50,20 +50,12 @@ def locals_of(params: Iterable[Tensor]) -> list[Tensor]:
     return [param if type(param) is nn.Parameter else local(param) for param in params]
 
 
-def distributed(param: Any, entry: Any) -> Any:
-    """A whole entry of state as the plain optimizer holds it."""
-    if not _torch.is_dtensor(param):
-        return entry
-    shape = _torch.local_tensor(param).shape
-    return {
-        key: _torch.dtensor_like(param, value)
-        if isinstance(value, Tensor) and value.shape == shape and key != "step"
-        else value
-        for key, value in entry.items()
-    }
+def local_value(value: Any) -> Any:
+    """A value of the state or of the model, as this rank holds it."""
+    return _torch.local_tensor(value) if _torch.is_dtensor(value) else value
 
 
 def undistributed(entry: Any) -> Any:
     if not isinstance(entry, Mapping) or not any(map(_torch.is_dtensor, entry.values())):
         return entry
-    return {k: _torch.local_tensor(v) if _torch.is_dtensor(v) else v for k, v in entry.items()}
+    return {key: local_value(value) for key, value in entry.items()}

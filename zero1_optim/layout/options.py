@@ -83,6 +83,14 @@ class Options:
                 "through the optimizer; leave one of the two out"
             )
 
+    def shards_at_once(self, params: list[torch.Tensor], connect: bool) -> bool:
+        """Whether a new optimizer's state is in parts from the start."""
+        peers = connect and dist.is_initialized() and dist.get_world_size(self.process_group) > 1
+        return peers or any(
+            self.update_dtype(p.dtype) != p.dtype or self.update_device(p.device) != p.device
+            for p in params
+        )
+
     def bucket_bytes(self, shards: int) -> int:
         """By default a rank's shard of a bucket is 1 MiB or more, as small messages are slow."""
         default = min(max(DEFAULT_BUCKET_CAP_MB, shards), _LARGEST_DEFAULT_MB)

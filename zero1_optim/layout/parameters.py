@@ -175,11 +175,10 @@ class Layout:
             yield wave
 
     @functools.cached_property
-    def split_shapes(self) -> dict[int, torch.Size]:
-        """The flat shape of this rank's part of each parameter that it shares, by id()."""
-        shapes = {number: self.part_shape(number) for number in self.parts}
-        params = self.params
-        return {id(params.tensors[n]): s for n, s in shapes.items() if s != params.shapes[n]}
+    def owners(self) -> list[list[int]]:
+        """For each parameter, the ranks that have a piece of it."""
+        pieces = map(self.plan.pieces, range(len(self.params)))
+        return [list(dict.fromkeys(piece.rank for piece in each)) for each in pieces]
 
     def part_shape(self, number: int) -> torch.Size:
         return part_shape(self.parts[number], self.params.shapes[number])

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ..layout.options import Options
-from ..layout.parameters import Groups, Parameters, listed
+from ..layout.parameters import Groups, Parameters, hyperparameters, listed
 from ..layout.plan import make_plan
 from ..layout.topology import Topology
 from ..layout.traits import traits_of
-from ..update.inner import InnerClass, resolve_options
+from ..update.inner import InnerClass, check_constructor, check_groups
 from .count import parse_count
 from .trial import trial_state_bytes
 
@@ -133,7 +133,7 @@ def _from_count(
         )
     tensor = torch.zeros((), dtype=dtype or torch.float32).expand(count).requires_grad_()
     groups: Groups = [{"params": [tensor]}]
-    resolve_options(inner_class, groups, 0)
+    _resolve_options(inner_class, groups)
     model = _Model(Parameters(groups), inner_class, options, "elements", largest_bytes=0)
     return replace(model.on_rank({0: -(-count // size)}, size), unsharded=model.unsharded())
 
@@ -142,7 +142,7 @@ def _from_parameters(
     groups: Groups, size: int, inner_class: InnerClass, options: Options
 ) -> MemoryEstimate:
     params = Parameters(groups)
-    resolve_options(inner_class, groups, 0)
+    _resolve_options(inner_class, groups)
     partition = inner_class.choose_partition(options.partition, groups)
     largest_bytes = max((p.nbytes for p in params.tensors if p.requires_grad), default=0)
     model = _Model(params, inner_class, options, partition, largest_bytes)
@@ -157,6 +157,16 @@ def _from_parameters(
     estimates = (model.on_rank(parts, size) for parts in owned.values())
     fullest = max(estimates, key=lambda estimate: estimate.total_bytes + estimate.host_bytes)
     return replace(fullest, unsharded=model.unsharded())
+
+
+def _resolve_options(inner_class: InnerClass, groups: Groups) -> None:
+    for group in groups:
+        inner_class.note_group(hyperparameters(group), group)
+    sketch = check_constructor(inner_class, groups)
+    check_groups(inner_class, sketch.param_groups)
+    inner_class.defaults = sketch.defaults
+    for group, resolved in zip(groups, sketch.param_groups):
+        group.update(hyperparameters(resolved))
 
 
 def _copy_groups(params: ParamsT, dtype: torch.dtype | None) -> Groups:

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import re
-import sys
 from collections.abc import Collection, Iterable
 
 from torch.nn.parallel import DistributedDataParallel
@@ -57,8 +56,4 @@ def obstacle(
             return "under Join the ranks take different numbers of steps"
         if _torch.ddp_trains_locally(wrapper):
             return "under post-local SGD each rank trains weights of its own"
-    if replaced := {"state_dict", "load_state_dict", "add_param_group"} & vars(optimizer).keys():
-        return f"its {min(replaced)} has been replaced on the object; use the optimizer's hooks"
-    if sys.getrefcount(optimizer.state) > 2:  # the optimizer's reference, and the argument
-        return "another object holds its state dictionary, which sharding would replace"
     return None

@@ -24,13 +24,18 @@ from ..flags import read_options
 from ..layout.parameters import listed
 from ..optimizer import ShardedOptimizer
 from . import vote
-from .in_place import InPlace, shard_in_place
+from .in_place import InPlace, shard_for_script
 from .obstacles import obstacle, sharded_already, wrapped_by
 from .report import Report
 from .wide_state import WideState
 
 _ATTEMPTS = 3
-_OUR_BUILDERS = ("zero1_optim.update.", "zero1_optim.memory.", InPlace.__module__)
+_OUR_BUILDERS = (
+    "zero1_optim.update.",
+    "zero1_optim.memory.",
+    "zero1_optim.optimizer",
+    InPlace.__module__,
+)
 
 
 @dataclass
@@ -72,10 +77,10 @@ class Watcher:
 
     def notice_optimizer(self, optimizer: Optimizer) -> None:
         frames = traceback.walk_stack(sys._getframe())
-        if any(f.f_globals.get("__name__", "").startswith(_OUR_BUILDERS) for f, _ in frames):
-            return
         if isinstance(optimizer, ShardedOptimizer):
             self._report.nothing("the script builds a ShardedOptimizer itself")
+        elif any(f.f_globals.get("__name__", "").startswith(_OUR_BUILDERS) for f, _ in frames):
+            return
         elif type(optimizer).__hash__ is not None:
             self._plain.setdefault(optimizer, _Plain())
             self._divert_step(type(optimizer))
@@ -96,7 +101,8 @@ class Watcher:
         def step(optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
             compiling = torch.compiler.is_compiling()
             known = None if compiling else self._before_step(optimizer, [*args, *kw.values()])
-            if isinstance(optimizer, InPlace):
+            # Not where a subclass's step has come here through super().
+            if isinstance(optimizer, InPlace) and optimizer._base_cls.step is step:
                 return InPlace.step(optimizer, *args, **kw)
             try:
                 return plain_step(optimizer, *args, **kw)
@@ -209,7 +215,7 @@ class Watcher:
         if group is not torch.distributed.group.WORLD:
             options["process_group"] = group
         try:
-            shard_in_place(optimizer, options, self._report.stepped, self._after_reset)
+            shard_for_script(optimizer, options, self._report.stepped, self._after_reset)
         except Exception as error:  # the script works without us, so it must go on
             return str(error) or type(error).__name__
         del self._plain[optimizer]

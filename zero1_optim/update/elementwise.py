@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,7 +18,8 @@ from .updater import Updater
 class Elementwise(Updater):
     def _build(self) -> Optimizer:
         self._stretches = {n: self._make_runs(n, slots) for n, slots in self._by_bucket.items()}
-        return self.inner_class.build(self._grouped(self._slots))
+        members = self._grouped(self._slots)
+        return self.inner_class.build([members[n] for n in range(len(self._params.groups))])
 
     def update(self, buckets: list[Bucket], source: Source, gather: Gather) -> None:
         """Updates what this step has not yet in some buckets."""
@@ -44,33 +46,28 @@ class Elementwise(Updater):
             if run is not None:
                 run.forget()
 
-    def separate_state(self) -> None:
-        for run, _ in itertools.chain(*self._stretches.values()):
-            if run is not None:
-                run.separate()
-
-    def _grouped(self, slots: list[Slot]) -> list[list[Tensor]]:
-        members: list[list[Tensor]] = [[] for _ in self._params.groups]
+    def _grouped(self, slots: list[Slot]) -> dict[int, list[Tensor]]:
+        members: dict[int, list[Tensor]] = defaultdict(list)
         for slot in slots:
             param = slot.piece.param
             members[self._params.group_of[param]] += [slot.tensor] * self._params.listed[param]
         return members
 
-    def _select(self, members: list[list[Tensor]]) -> None:
-        for group, tensors in zip(self._groups, members):
-            group["params"] = tensors
-        self.inner.param_groups = [group for group in self._groups if group["params"]]
+    def _select(self, members: dict[int, list[Tensor]]) -> None:
+        """Only these groups take part in the next call, so its cost is not that of all."""
+        for index, tensors in members.items():
+            self._groups[index]["params"] = tensors
+        self.inner.param_groups = [self._groups[index] for index in members]
 
     def _update_run(self, run: Run, source: Source, packed: Tensor) -> None:
         flat = packed.narrow(0, run.offset, run.numel)
         grad, factor = source.joined(run.pieces)
         grad = (grad if factor == 1 else grad * factor).to(flat.dtype)
-        members: list[list[Tensor]] = [[] for _ in self._groups]
-        tensors = members[self._params.group_of[run.pieces[0].param]]
+        tensors: list[Tensor] = []
         for cut, state in run.lend():
             tensors.append(tensor := flat[cut])
             tensor.grad, self.inner.state[tensor] = grad[cut], state
-        self._select(members)
+        self._select({self._params.group_of[run.pieces[0].param]: tensors})
         self._step(self.inner, **self.keywords)
         run.collect([self.inner.state[tensor] for tensor in tensors], self._state)
         tensors.clear()

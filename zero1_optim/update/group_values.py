@@ -23,7 +23,6 @@ _RANKS_SHARE = "numerator_weighted"  # D-Adaptation keeps only its rank's term o
 class GroupValues:
     def __init__(self, layout: Layout, channel: Channel | None) -> None:
         self._layout, self._channel = layout, channel
-        self._owners = [{p.rank for p in layout.plan.pieces(n)} for n in range(len(layout.params))]
         self._written: list[set[str]] = []
 
     @contextlib.contextmanager
@@ -82,9 +81,9 @@ class GroupValues:
 
     def _group_owners(self, active: list[bool]) -> list[set[int]]:
         owners: list[set[int]] = [set() for _ in self._layout.params.groups]
-        for group, ranks, on in zip(self._layout.params.group_of, self._owners, active):
+        for group, ranks, on in zip(self._layout.params.group_of, self._layout.owners, active):
             if on:
-                owners[group] |= ranks
+                owners[group].update(ranks)
         return owners
 
 

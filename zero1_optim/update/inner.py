@@ -1,12 +1,10 @@
 """The optimizer class that the user chose: how to build one, and how it may be divided."""
 
+import contextlib
 import copy
-import functools
 import inspect
-import itertools
 import numbers
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,21 +17,11 @@ from .. import _torch
 from .._registry import registry
 from ..layout.parameters import Groups, hyperparameters, listed
 from . import packages
+from .attributes import Attributes, own_attributes
+from .construction import adding_quickly
+from .masters import MASTER
 from .probe import Needs, Probe
-
-
-def _torch_classes(*names: str) -> tuple[type, ...]:
-    return tuple(getattr(torch.optim, name) for name in names if hasattr(torch.optim, name))
-
-
-# Matched by exact class: a subclass may add a norm.
-_ELEMENTWISE = _torch_classes(
-    *"Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()
-)
-_WHOLE_TENSORS = _torch_classes("Adafactor", "Muon", "SparseAdam")
-_SCALAR = int | float | str
-# What every optimizer has. A scheduler patches step.
-STANDARD_ATTRIBUTES = {*vars(Optimizer([{"params": []}], {})), "step"}
+from .subclasses import ELEMENTWISE, TORCH_CLASSES, state_keys, torch_base
 
 
 class InnerClass:
@@ -57,9 +45,16 @@ class InnerClass:
             )
         self.cls, self.arguments, self.attributes = cls, arguments, attributes
         self.positional, self.name = positional, cls.__name__
+        # The class of torch's that steps the shard. Without one, ``cls`` itself does.
+        self.base: type[Optimizer] | None = torch_base(cls)
         # Only torch's own are known to keep nothing between calls but the state that we lend them.
-        self.elementwise = cls in _ELEMENTWISE
-        self.from_torch = issubclass(cls, _ELEMENTWISE + _WHOLE_TENSORS)
+        self.elementwise = self.base in ELEMENTWISE
+        self.from_torch = issubclass(cls, TORCH_CLASSES)
+        self._keys = self.base and state_keys(self.base) | {MASTER}
+        self._probes: dict[str, Probe] = {}
+        self._given_by_param: dict[int, dict[str, Any]] = {}
+        self._of_the_object: Attributes | None = None
+        self.draws = False  # whether its step is known to draw random numbers
         self.device_of: Callable[[torch.device], torch.device] = torch.device  # of the state
         self.given: Groups = []  # each group's options as the user wrote them
         self.defaults: dict[str, Any] = {}  # as the class resolves them
@@ -75,13 +70,52 @@ class InnerClass:
                 "it as a plain optimizer under DistributedDataParallel"
             )
 
+    @property
+    def remakes_state(self) -> bool:
+        """Whether the constructor runs on the shard too, and so makes its part of the state."""
+        return self.attributes is None and self.base in (None, self.cls)
+
+    def uses_key(self, key: Any) -> bool:
+        """Whether the step on the shard may use a key of an entry. If not, it is not sharded."""
+        return self._keys is None or key in self._keys
+
+    def initialize(self, optimizer: Optimizer, groups: Groups) -> None:
+        """Runs the constructor of ``cls`` on an object."""
+        with adding_quickly(optimizer, self.cls):
+            if self.attributes is None:
+                self.cls.__init__(optimizer, groups, *self.positional, **self.arguments)
+            else:
+                Optimizer.__init__(optimizer, groups, dict(self.arguments))
+                vars(optimizer).update({k: copy.copy(v) for k, v in self.attributes.items()})
+
     def construct(self, groups: Groups) -> Optimizer:
-        if self.attributes is None:
-            return self.cls(groups, *self.positional, **self.arguments)
-        optimizer = object.__new__(self.cls)
-        Optimizer.__init__(optimizer, groups, dict(self.arguments))
-        vars(optimizer).update({key: copy.copy(value) for key, value in self.attributes.items()})
+        self.initialize(optimizer := object.__new__(self.cls), groups)
         return optimizer
+
+    def note_object(self, optimizer: Optimizer) -> None:
+        """``optimizer`` is the user's, over the whole model."""
+        self.defaults = optimizer.defaults
+        self.unscales = vars(optimizer).pop(_torch.UNSCALES_ITSELF, self.unscales)
+        if self.base is None:
+            self._of_the_object = Attributes(optimizer, constructed=self.attributes is None)
+
+    def attributes_for(self, inner: Optimizer) -> contextlib.AbstractContextManager[None]:
+        lender = self._of_the_object
+        return contextlib.nullcontext() if lender is None else lender.lent_to(inner)
+
+    def note_group(self, given: dict[str, Any], group: dict[str, Any]) -> None:
+        self.given.append(given)
+        self._given_by_param.update(dict.fromkeys(map(id, group["params"]), given))
+
+    def regroup(self, groups: Groups) -> None:
+        """The loop may have reordered, removed or made groups by hand."""
+        known, old = self._given_by_param, self.given
+        self.given = []
+        for index, group in enumerate(groups):
+            found = [known[id(p)] for p in group["params"] if id(p) in known] or old[
+                index : index + 1
+            ]
+            self.given.append(found[0] if found else hyperparameters(group))
 
     def build(
         self,
@@ -98,7 +132,11 @@ class InnerClass:
             given[index] = self._options(
                 given[index], group, positions[index] if positions else None
             )
-        optimizer = self.construct([{**o, "params": list(ts)} for o, ts in zip(given, tensors)])
+        filled = [{**options, "params": list(each)} for options, each in zip(given, tensors)]
+        if self.base in (None, self.cls):
+            optimizer = self.construct(filled)
+        else:
+            optimizer = InnerClass(self.base, self.defaults, {}).construct(filled)  # type: ignore[arg-type]
         if [len(g["params"]) for g in optimizer.param_groups] != list(map(len, tensors)):
             raise ValueError(
                 f"{self.name} regroups the parameters that it is given, so its groups cannot stand "
@@ -151,19 +189,17 @@ class InnerClass:
             )
 
     def sketch(
-        self, groups: Groups, dtype_of: Callable[[torch.dtype], torch.dtype], side: int | None = 2
+        self, groups: Groups, dtype_of: Callable[[torch.dtype], torch.dtype]
     ) -> tuple[Optimizer, dict[Tensor, Tensor]]:
         """An optimizer over tiny stand-ins for the parameters, and each parameter's stand-in.
 
         The class's own code then resolves options and packs or casts state, in little memory.
-        Without a ``side``, each stand-in has its parameter's shape, over a single element.
         """
 
         def like(param: Tensor) -> Tensor:
-            shape = [min(n, side) for n in param.shape] if side else []
+            shape = [min(n, 2) for n in param.shape]
             dtype, device = dtype_of(param.dtype), self.device_of(param.device)
-            zeros = torch.zeros(shape, dtype=dtype, device=device)
-            return (zeros if side else zeros.expand(param.shape)).requires_grad_(
+            return torch.zeros(shape, dtype=dtype, device=device).requires_grad_(
                 param.requires_grad
             )
 
@@ -173,8 +209,11 @@ class InnerClass:
         return self.build([[stand_ins[p] for p in g["params"]] for g in groups], groups), stand_ins
 
     def choose_partition(self, wanted: str, groups: Groups) -> str:
-        """Returns "elements" or "tensors", or refuses a class that cannot be divided so."""
-        probes = self._check(groups)
+        """Returns "elements" or "tensors", or refuses a class that cannot be divided so.
+
+        ``groups`` are the last that were noted.
+        """
+        probes = self._check(groups, self.given[len(self.given) - len(groups) :])
         if wanted == "auto":
             return "elements" if self.elementwise else "tensors"
         if wanted == "elements" and not self.elementwise:
@@ -188,22 +227,22 @@ class InnerClass:
                 )
         return wanted
 
-    def _check(self, groups: Groups) -> list[Probe]:
+    def _check(self, groups: Groups, options_of: Groups) -> list[Probe]:
         """Refuses a class that cannot be sharded at all. Returns a probe for each kind of group."""
-        if self.elementwise or self.cls in _WHOLE_TENSORS:
+        if self.base is not None:
             return []
         keywords = inspect.signature(self.cls.step).parameters
         if "closure" in keywords and keywords["closure"].default is inspect.Parameter.empty:
             raise self._refusal(Needs.CLOSURE)
         if self.sums_over_ranks(groups):  # which the probe must not start
             return []
-        probes: dict[str, Probe] = {}
-        for given, group in zip(self.given, groups):
+        probes = self._probes
+        for given, group in zip(options_of, groups):
             # A class may pick its algorithm by group, but hardly by the value of a float.
             kind = repr({k: v if isinstance(v, bool | str) else None for k, v in given.items()})
             if group["params"] and kind not in probes:
                 options, like = self._options(given, group, [0] * 3), group["params"][0]
-                probe = probes[kind] = Probe(self._for_probe, options, like)
+                probe = Probe(self._for_probe, options, like)
                 needs = probe.needs()
                 if needs is Needs.POSITION and packages.is_told_positions(self.cls):
                     needs = None
@@ -217,6 +256,8 @@ class InnerClass:
                     raise self._refusal(Needs.CLOSURE)
                 self.writes_idle |= writes_idle
                 self.writes_unseen |= probe.writes_unseen()
+                self.draws |= probe.draws
+                probes[kind] = probe
         return list(probes.values())
 
     def _refusal(self, needs: Needs, setting: str | None = None) -> ValueError:
@@ -247,7 +288,7 @@ class InnerClass:
     def failure_on_host(self, groups: Groups) -> str | None:
         """What goes wrong in a step on CPU tensors, if anything does."""
         for options, group in zip(self.given, groups):
-            if group["params"] and self.cls not in _ELEMENTWISE + _WHOLE_TENSORS:
+            if group["params"] and self.base is None:
                 param = torch.ones(8, 8, device="cpu", requires_grad=True)
                 param.grad = torch.ones_like(param)
                 try:
@@ -273,73 +314,23 @@ def cloned_class(optimizer: Optimizer) -> InnerClass:
                 f"give {outer} a ShardedOptimizer({inner}, ...), or sharded({inner}) where it "
                 "takes a class"
             )
-    attributes = _own_attributes(optimizer) | _own_hooks(optimizer)
-    return InnerClass(type(optimizer), dict(optimizer.defaults), attributes)
+    return InnerClass(type(optimizer), dict(optimizer.defaults), own_attributes(optimizer))
 
 
-def _own_hooks(optimizer: Optimizer) -> dict[str, Any]:
-    """Hooks that the class registered on itself are for its instances, not for the sharded one."""
-    members = (vars(base).values() for base in type(optimizer).__mro__)
-    functions = {id(getattr(member, "__func__", member)) for member in itertools.chain(*members)}
-    tables: dict[str, Any] = {}
-    for name, table in _torch.state_dict_hook_tables(optimizer).items():
-        for key, hook in table.items():
-            if isinstance(hook, functools.partial) and hook.func is _unless_sharded:
-                hook = hook.args[0]
-            if id(hook) in functions:
-                tables.setdefault(name, OrderedDict())[key] = hook
-                table[key] = functools.partial(_unless_sharded, hook)
-    return tables
-
-
-def _unless_sharded(hook: Callable[..., Any], optimizer: Optimizer, *args: Any) -> Any:
-    return None if hasattr(optimizer, "_engine") else hook(optimizer, *args)
-
-
-def copy_scalar_attributes(source: Optimizer, target: Optimizer) -> None:
-    """Some classes count steps in an attribute, or in a dict of such."""
-    for key, value in _own_attributes(source).items():
-        if isinstance(value, _SCALAR) or (
-            _names_scalars(value) and _names_scalars(vars(target).get(key))
-        ):
-            vars(target)[key] = copy.copy(value)
-
-
-def _names_scalars(value: Any) -> bool:
-    return type(value) is dict and all(
-        type(k) is str and isinstance(v, _SCALAR) for k, v in value.items()
-    )
-
-
-def _own_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    return {key: value for key, value in vars(optimizer).items() if key not in STANDARD_ATTRIBUTES}
-
-
-def resolve_options(inner_class: InnerClass, groups: Groups, first: int) -> dict[str, Any]:
-    """Fills in the class's defaults in the groups from ``first`` on, and returns the defaults."""
-    inner_class.given[first:] = map(hyperparameters, groups[first:])
+def check_constructor(inner_class: InnerClass, groups: Groups) -> Optimizer:
+    """Tries the constructor on tiny stand-ins for the parameters, and returns that optimizer."""
     sketch, stand_ins = inner_class.sketch(groups, lambda dtype: dtype)
-    if not inner_class.elementwise:
-        larger, _ = inner_class.sketch(groups, lambda dtype: dtype, side=3)
-        if _numbers(larger) != _numbers(sketch):  # they follow from shapes, as muP's rates do
-            sketch, stand_ins = inner_class.sketch(groups, lambda dtype: dtype, side=None)
     if cast := {s.dtype for param, s in stand_ins.items() if s.dtype != param.dtype}:
         raise ValueError(
             f"{inner_class.name} casts its parameters to {cast.pop()}, which on a shard would "
             "reach only some of them; cast the model first"
         )
-    if any(group.get("differentiable") for group in sketch.param_groups):
+    return sketch
+
+
+def check_groups(inner_class: InnerClass, groups: Groups) -> None:
+    if any(group.get("differentiable") for group in groups):
         raise ValueError(
             f"{inner_class.name} with differentiable=True cannot be sharded, as autograd cannot "
             "follow a step that other ranks take; use the plain optimizer"
         )
-    for group, resolved in zip(groups[first:], sketch.param_groups[first:]):
-        group.update(hyperparameters(resolved))
-    inner_class.defaults = dict(sketch.defaults)
-    inner_class.unscales = getattr(sketch, _torch.UNSCALES_ITSELF, False)
-    return sketch.defaults
-
-
-def _numbers(optimizer: Optimizer) -> list[Any]:
-    values = (value for group in optimizer.param_groups for value in group.values())
-    return [repr(value) for value in values if isinstance(value, numbers.Real)]

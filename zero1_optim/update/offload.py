@@ -23,7 +23,6 @@ from .inner import InnerClass
 from .slots import Slot, own_ranges
 from .updater import Updater, gradients_of
 from .whole_shard import WholeShard
-from .wrappers import SLOW_WEIGHTS
 
 
 def is_offloaded(options: Options, params: Parameters) -> bool:
@@ -57,7 +56,7 @@ class _Staging(Updater):
         """Loops and frameworks move ``optimizer.state`` to the device after loading it."""
         for entry in self._state.values():
             for key, value in entry.items() if type(entry) is dict else ():
-                if type(value) is Tensor and not value.is_cpu and key != SLOW_WEIGHTS:
+                if type(value) is Tensor and not value.is_cpu:
                     entry[key] = value.cpu()
 
     def _fetch_gradients(self, slots: list[Slot], source: Source) -> None:
@@ -95,7 +94,7 @@ class OffloadedElementwise(_Staging, Elementwise):
         self._bring_state_home()
         self._host_weights.clear()  # of a step that raised
         # The fused kernel is several times faster on a CPU than torch's default there.
-        fusable = self.inner_class.cls in (torch.optim.Adam, torch.optim.AdamW) and all(
+        fusable = self.inner_class.base in (torch.optim.Adam, torch.optim.AdamW) and all(
             dtype.is_floating_point for dtype in set(self._params.dtypes)
         )
         for group in self._groups:

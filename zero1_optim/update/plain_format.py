@@ -1,20 +1,21 @@
 """State dicts in the format of the plain optimizer."""
 
 import contextlib
+import inspect
 from collections import deque
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
+from .. import _torch
 from ..comm import codec
 from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters, hyperparameters
-from .inner import InnerClass, copy_scalar_attributes
+from .inner import InnerClass
 from .masters import MASTER
-from .reshard import copy_value
+from .reshard import copy_value, unwrapped
 from .updater import State
 
 
@@ -23,18 +24,18 @@ class Loaded(NamedTuple):
 
     state: State
     groups: Groups
-    carrier: Optimizer  # holds whatever else the class restores
 
 
 class PlainFormat:
     """Reads and writes the class's own state dicts, through its own code."""
 
     def __init__(
-        self, inner_class: InnerClass, options: Options, groups: Groups, inner: Optimizer
+        self, inner_class: InnerClass, options: Options, groups: Groups, own_hooks: bool
     ) -> None:
         self._inner_class, self._options, self._groups = inner_class, options, groups
         self._sketch, self._stand_ins = inner_class.sketch(groups, options.update_dtype)
-        copy_scalar_attributes(inner, self._sketch)
+        if not own_hooks:  # the optimizer object has them too, and runs them
+            _torch.clear_optimizer_hooks(self._sketch)
         self._initial = dict(self._sketch.state)  # what the constructor makes
 
     def pack(self, state: State) -> dict[str, Any]:
@@ -49,7 +50,8 @@ class PlainFormat:
                 self._sketch.state[key] = value
             elif key in self._stand_ins:
                 self._sketch.state[self._stand_ins[key]] = value
-        return self._sketch.state_dict()
+        with self._inner_class.attributes_for(self._sketch):
+            return self._sketch.state_dict()
 
     def match(self, state_dict: Any, params: Parameters) -> dict[int, Any]:
         """Checks a state dict against the groups. Returns each parameter's key in it."""
@@ -90,13 +92,25 @@ class PlainFormat:
         keys: dict[int, Any],
         parts: Iterable[tuple[int, State]],
         keep_dtypes: Container[int] = (),
+        unchanged: bool = False,
     ) -> Loaded:
-        """Casts ``parts`` as the class would on loading. ``state_dict`` gives all the rest."""
+        """Casts ``parts`` as the class would on loading. ``state_dict`` gives all the rest.
+
+        ``unchanged`` parts are only moved to their devices.
+        """
         known = set(keys.values())
         state = {k: copy_value(v) for k, v in state_dict["state"].items() if k not in known}
         for number, part in parts:
-            if self._options.update_dtype(params.dtypes[number]) == params.dtypes[number]:
+            dtype = params.dtypes[number]
+            if self._options.update_dtype(dtype) == dtype and not unchanged:
                 part.pop(MASTER, None)
+            for key, value in part.items():
+                if unwrapped(value) is not value and self._inner_class.uses_key(key):
+                    raise ValueError(
+                        f"{key!r} of {params.label(number)} has shape "
+                        f"{tuple(unwrapped(value).shape)}, not one value for each element, so it "
+                        'cannot be divided; use partition="tensors"'
+                    )
             state[keys[number]] = part
         self._load(state_dict, state)
         groups = [hyperparameters(group) for group in self._sketch.param_groups]
@@ -106,10 +120,10 @@ class PlainFormat:
             if cast and keys[number] in state:
                 saved = state[keys[number]]
                 device = self._options.update_device(param.device)
-                loaded[param] = _mended(cast, saved, device, number in keep_dtypes)
+                loaded[param] = _mended(cast, saved, device, unchanged or number in keep_dtypes)
         for group, sketched in zip(groups, self._sketch.param_groups):
             group.update({k: sketched[k] for k in ("param_names",) if k in sketched})
-        return Loaded(loaded, groups, self._sketch)
+        return Loaded(loaded, groups)
 
     def _load(self, state_dict: Mapping[str, Any], state: State) -> None:
         """A class may count on the entries that its constructor makes, for other ranks' too."""
@@ -120,10 +134,13 @@ class PlainFormat:
             for stand_in, key in zip(group["params"], saved["params"])
             if self._initial.get(stand_in)
         }
-        self._sketch.load_state_dict({**state_dict, "state": initial | state})
+        with self._inner_class.attributes_for(self._sketch):
+            self._sketch.load_state_dict({**state_dict, "state": initial | state})
 
     def _check_class(self, state_dict: Mapping[str, Any]) -> None:
         expected = set(self._sketch.defaults)
+        if self._inner_class.base is not None:  # a subclass may fill in its own afterwards
+            expected &= inspect.signature(self._inner_class.base).parameters.keys()
         self._load(state_dict, {})  # fills in keys newer than it
         missing = {key for group in self._sketch.param_groups for key in expected - group.keys()}
         if missing:
@@ -133,7 +150,7 @@ class PlainFormat:
             )
 
     def _fits(self, name: str, value: Tensor, shape: torch.Size) -> bool:
-        if value.dim() == 0 or value.shape == shape:
+        if value.dim() == 0 or value.shape == shape or not self._inner_class.uses_key(name):
             return True
         if name == MASTER or self._inner_class.elementwise:
             return False

@@ -3,11 +3,17 @@
 It repeats a few steps on three small tensors with one thing changed, and sees what else moves. A
 class that fails on those tensors proves nothing, and is taken to need whole ones. The tensors are
 fp64 if the class takes that, since fp32 would round a weak coupling away.
+
+A threshold or a warm-up would hide a coupling from ordinary values. So the neighbours also take the
+extremes, which cross any threshold whether it is tested by a tensor or in Python, and NaN, which
+reaches whatever is computed from it. The class's step counts are put far ahead for that too.
 """
 
 import contextlib
 import enum
 import inspect
+import itertools
+import math
 import random
 import warnings
 import weakref
@@ -26,6 +32,8 @@ from ..layout.parameters import Groups, hyperparameters
 
 _STEPS = 12  # rules that estimate their own rate hold it still for the first few
 _IDLE_FROM = 3
+_LATE_FROM, _LATE_STEPS = 2, 6  # an extreme run takes so many steps, and changes at this one
+_LEAP = 12_000_000 - _LATE_FROM - 2  # beyond any warm-up, and just short of the usual periods
 _LEAST_RATE = 1e-3  # a tiny one, as in a warm-up, would hide everything
 
 
@@ -72,6 +80,7 @@ class Probe:
                 break
         self._plain = plain
         self._communicates = _collectives() != before
+        self.draws = plain is not None and not self._communicates and self._draws(plain)
 
     def trains(self) -> bool:
         """Whether the gradients matter."""
@@ -96,11 +105,32 @@ class Probe:
             plain.numbers == beside.numbers and _same(plain.weights, beside.weights)
         ):
             return Needs.MODEL
+        if self._feels_extremes():
+            return Needs.MODEL
         # Neighbours without a gradient take no numbers from a generator of the class's own.
         among, alone = self._try(self._data, only=True) or plain, self._try(self._data[1:2])
-        if alone and not _same(among.weights, alone.weights) and not self._draws(plain):
+        if alone and not _same(among.weights, alone.weights) and not self.draws:
             return Needs.POSITION
         return Needs.OTHER_STATE if _has_other_state(plain.optimizer) else None
+
+    def _feels_extremes(self) -> bool:
+        dtype = self._dtype
+        limit = torch.finfo(dtype).max ** 0.45  # whose square is finite
+        # A tensor that comes first and draws more or less would change the middle one's numbers.
+        others = [2] if self.draws else [0, 2]
+        data = self._data[:, : 1 + _LATE_STEPS].to(dtype)
+        tiny = data.clone()
+        tiny[:, _LATE_FROM:] /= limit
+        trials = [(data, (limit, math.inf, math.nan, 0.0)), (tiny, (limit,))]
+        for late, (usual, factors) in itertools.product((False, True), trials):
+            plain = self._try(usual, late=late)
+            for factor in factors if plain else ():
+                extreme = usual.clone()
+                extreme[others, _LATE_FROM:] *= factor
+                other = self._try(extreme, late=late)
+                if plain and other and not _same(plain.weights, other.weights):
+                    return True
+        return False
 
     def _draws(self, plain: _Run) -> bool:
         """Whether the result depends on the process's random numbers."""
@@ -131,18 +161,28 @@ class Probe:
         )
 
     def _try(
-        self, data: Tensor, closure: bool = False, idle: bool = False, only: bool = False
+        self,
+        data: Tensor,
+        closure: bool = False,
+        idle: bool = False,
+        only: bool = False,
+        late: bool | None = None,
     ) -> _Run | None:
-        """The middle tensor loses its gradient if ``idle``, and is the ``only`` one to have any."""
+        """The middle tensor loses its gradient if ``idle``, and is the ``only`` one to have any.
+
+        With ``late``, each step starts from the same random numbers. If true, the counts leap.
+        """
         try:
             with _same_draws(data.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return self._train(data.to(self._dtype), closure, idle, only)
+                return self._train(data.to(self._dtype), closure, idle, only, late)
         except Exception as error:
             self._error = str(error)
             return None
 
-    def _train(self, data: Tensor, closure: bool, idle: bool, only: bool) -> _Run:
+    def _train(
+        self, data: Tensor, closure: bool, idle: bool, only: bool, late: bool | None
+    ) -> _Run:
         params = [torch.nn.Parameter(series[0].clone()) for series in data]
         middle = params[len(params) // 2]
         optimizer = self._construct([{**self._options, "params": params}])
@@ -158,15 +198,29 @@ class Probe:
             return data.new_ones(())
 
         takes = closure and "closure" in inspect.signature(step).parameters
-        for index in range(1, 1 + _STEPS):
+        for index in range(1, data.shape[1]):
             for param, series in zip(params, data):
                 param.grad = series[index].clone() if param is middle or not only else None
             if idle and index >= _IDLE_FROM:
                 start = middle.detach().clone() if index == _IDLE_FROM else start
                 middle.grad = None
-            step(optimizer, **({"closure": evaluate} if takes else {}))
+            if late and index == _LATE_FROM + 1:
+                _leap(optimizer, _LATE_FROM)
+            with contextlib.nullcontext() if late is None else _same_draws(data.device):
+                step(optimizer, **({"closure": evaluate} if takes else {}))
         unseen = saved.data_ptr() == middle.data_ptr() and not _torch.version(middle)
         return _Run(middle.detach(), start, calls, optimizer, unseen)
+
+
+def _leap(optimizer: Optimizer, steps: int) -> None:
+    """Advances whatever has counted so many steps."""
+    entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
+    holders: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups, *entries]
+    for holder in holders:
+        for key, value in holder.items():
+            scalar = type(value) in (int, float) or (type(value) is Tensor and value.numel() == 1)
+            if scalar and key not in optimizer.defaults and value == steps:
+                holder[key] = value + _LEAP
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

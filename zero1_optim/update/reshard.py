@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._stand_in import StandIn
 from ..comm import codec
 from ..comm.rpc import MAX_ITEMS
 from ..layout.parameters import part_shape
@@ -17,6 +18,7 @@ from ..layout.plan import Piece, Plan
 from .updater import State
 
 _BATCH_NUMEL = 1 << 22
+_UNDIVIDED = "undivided tensor, version 1"  # the one key of a dict that a part has in its place
 
 Read = Callable[[int, list[int]], Mapping[int, State]]  # a rank's state for some parameters
 
@@ -87,20 +89,16 @@ def _join(
     if any(state.keys() != first.keys() for _, state in found):
         raise RuntimeError(
             f"the ranks that share parameter {param} hold different kinds of state for it; make "
-            "any change to optimizer.state on all ranks, and pass a barrier before saving it"
+            "any change to optimizer.state on all ranks"
         )
 
     def join(key: Any) -> Any:
         values = [state[key] for _, state in found]
         values = [value.read() if type(value) is Deferred else value for value in values]
         value = values[0]
-        if not isinstance(value, Tensor) or value.dim() == 0:
-            return copy_value(value)
-        if value.shape != first_shape:
-            raise ValueError(
-                f"{key!r} of parameter {param} has shape {tuple(value.shape)}, not one value for "
-                'each element, so it cannot be divided; use partition="tensors"'
-            )
+        if not isinstance(value, Tensor) or value.dim() == 0 or value.shape != first_shape:
+            value = copy_value(unwrapped(value))
+            return value if target_shape == shape else wrapped(value)
         flat = torch.empty(target_shape.numel(), dtype=value.dtype, device="cpu")
         for (pieces, _), value in zip(found, values):
             part = value.detach().to_dense().reshape(-1)
@@ -117,19 +115,40 @@ def _range(part: Tensor, piece: Piece, start: int, stop: int) -> Tensor:
     return part.narrow(0, piece.part_offset + start - piece.start, stop - start)
 
 
-def copy_value(value: Any) -> Any:
-    if type(value) is Deferred:
-        return value.read()
-    if type(value) is Tensor and value.layout is torch.strided:
-        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+def wrapped(value: Any) -> Any:
+    """Tells a tensor that has no value for each element from a part, whose shape it may have."""
+    return {_UNDIVIDED: value} if isinstance(value, Tensor) and value.dim() else value
+
+
+def unwrapped(value: Any) -> Any:
+    return value.get(_UNDIVIDED, value) if type(value) is dict else value
+
+
+def map_value(
+    value: Any, change: Callable[[Tensor], Tensor], other: Callable[[Any], Any] = lambda v: v
+) -> Any:
+    """A copy with each tensor changed, at any depth. What is opaque goes to ``other``."""
+    if type(value) in (Tensor, torch.nn.Parameter) or isinstance(value, StandIn):
+        return change(value)
     if type(value) is dict:
-        return {key: copy_value(item) for key, item in value.items()}
+        return {key: map_value(item, change, other) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(copy_value, value))
-    if type(value) is not Tensor:
+        return type(value)(map_value(item, change, other) for item in value)
+    if type(value) is not Deferred:
         with contextlib.suppress(TypeError):
-            return codec.map_tensors(value, copy_value)
-    return copy.deepcopy(value)
+            return codec.map_tensors(value, change)
+    return other(value)
+
+
+def copy_value(value: Any) -> Any:
+    def on_host(tensor: Tensor) -> Tensor:
+        if tensor.layout is not torch.strided:
+            return copy.deepcopy(tensor)
+        return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    return map_value(
+        value, on_host, lambda v: v.read() if type(v) is Deferred else copy.deepcopy(v)
+    )
 
 
 def with_strides_of(param: Tensor, state: State) -> State:

@@ -2,8 +2,7 @@
 
 torch's CPU optimizers loop in Python, which costs a small tensor more than its arithmetic does.
 An elementwise update gives the same for neighbours joined together, if they share their group and
-their scalars. Their entries in the outer ``state`` are then views of the run's tensors, until the
-user reaches into it. From then on they are copied in and out.
+their scalars. Their entries in the parts are then views of the run's tensors.
 """
 
 import operator
@@ -31,26 +30,17 @@ class Run:
         self._elements: dict[Any, Tensor] = {}
         self._scalars: dict[Any, Tensor] = {}  # one value for each parameter
         self._views: list[State] = [{} for _ in params]
-        self._separate = False
 
     def adopt(self, state: State) -> bool:
         """Joins the parameters' state. Returns False if it is too unlike to be updated as one."""
         entries = [state.get(param, {}) for param in self._params]
-        if not self._separate and all(map(_same_objects, entries, self._views)):
+        if all(map(_same_objects, entries, self._views)):
             return all(bool((values == values[0]).all()) for values in self._scalars.values())
         self.forget()
         joined = self._join(entries)
-        if joined and not self._separate:
+        if joined:
             self._publish(state)
         return joined
-
-    def separate(self) -> None:
-        with torch.inference_mode(False):
-            for views in self._views:
-                for view in views.values():
-                    torch.utils.swap_tensors(view, view.clone())  # with its own version counter
-        self._separate = True
-        self.forget()
 
     def forget(self) -> None:
         self._elements, self._scalars, self._views = {}, {}, [{} for _ in self._params]
@@ -77,7 +67,7 @@ class Run:
                 self._scalars.setdefault(key, value.new_empty(len(self._params))).fill_(value)
             elif key in new:
                 self._elements[key] = torch.cat([result[key] for result in results])
-        if new or self._separate:
+        if new:
             self._publish(state)
 
     def _join(self, entries: list[State]) -> bool:
@@ -108,21 +98,8 @@ class Run:
             blocks = flat.split([shape.numel() for shape in self._shapes])
             for views, block, shape in zip(self._views, blocks, self._shapes):
                 views[key] = block.view(shape)
-        targets, sources = [], []
         for param, views in zip(self._params, self._views):
-            entry = state[param]
-            for key, view in views.items():
-                if not self._separate:
-                    entry[key] = view
-                elif key in entry:  # someone may hold the tensor
-                    targets.append(entry[key])
-                    sources.append(view)
-                else:
-                    entry[key] = view.clone()
-        if targets:
-            _torch.foreach_copy_(targets, sources)
-        if self._separate:
-            self.forget()
+            state[param].update(views)
 
 
 def _same_objects(entry: State, views: State) -> bool:

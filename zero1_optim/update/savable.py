@@ -4,14 +4,13 @@ import warnings
 
 from ..comm import codec
 from ..layout.parameters import Parameters, hyperparameters
-from .partial import unmarked
 from .runs import State
 
 
 def warn_if_unsavable(name: str, params: Parameters, state: State) -> None:
     try:
         for number, param in enumerate(params.tensors):
-            codec.encode(unmarked(state.get(param, {})), [], f"the state of {params.label(number)}")
+            codec.encode(state.get(param, {}), [], f"the state of {params.label(number)}")
         for index, group in enumerate(params.groups):
             values = {k: v for k, v in hyperparameters(group).items() if not callable(v)}
             codec.encode(values, [], f"param_groups[{index}]")

@@ -31,18 +31,12 @@ class Slot:
         """This slice of a tensor that has a value for each element of the rank's part."""
         return part.view(-1).narrow(0, self.piece.part_offset, self.piece.stop - self.piece.start)
 
-    def borrow(self, value: Any, part_shape: torch.Size) -> Any:
+    def borrow(self, value: Any) -> Any:
         """What this slice's update gets for one entry of the part's state."""
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
         if value.dim() == 0:  # a step count, which each slice's update advances
             return value.clone()
-        if value.shape != part_shape or not value.is_contiguous():
-            raise RuntimeError(
-                f"optimizer.state holds a tensor of shape {tuple(value.shape)} for parameter "
-                f"{self.piece.param}, but this rank's part is contiguous, of shape "
-                f"{tuple(part_shape)}; to set whole tensors, use load_state_dict()"
-            )
         return self.cut(value)
 
 

@@ -1,10 +1,9 @@
 """The user's optimizer, run on the pieces that this rank owns.
 
-The state lives in the outer optimizer's ``state``, one entry for each parameter's part. The inner
-optimizer borrows views of it for one call, so whatever a user does to ``state`` takes effect.
+The state has one entry for each parameter's part. The inner optimizer borrows views of it for one
+call, and keeps none.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,20 +16,17 @@ from .. import _torch
 from ..comm.channel import Channel
 from ..gradients.source import Source
 from ..layout.options import Options
-from ..layout.parameters import Groups, Layout, hyperparameters
+from ..layout.parameters import Layout, hyperparameters
 from ..layout.plan import Bucket
 from .gather import Gather
 from .inner import InnerClass
 from .masters import MASTER, Pairs, copy_all, take_up_edits
 from .runs import State
 from .slots import Slot, make_slots, own_ranges
-from .wrappers import SLOW_WEIGHTS
-
-_NOT_LENT = (MASTER, SLOW_WEIGHTS)
 
 
 class Updater:
-    """A step is `begin`, then `update_all`, and then `note_stepped`."""
+    """A step is `begin`, then `update_all`, and then `end`."""
 
     def __init__(
         self,
@@ -89,16 +85,8 @@ class Updater:
     def state_replaced(self) -> None:
         """Forgets whatever was kept of the old state."""
 
-    def separate_state(self) -> None:
-        """From now on, each state tensor has a storage of its own, which the user may resize."""
-
-    def note_stepped(self, stepping: list[bool]) -> None:
-        """Gives every stepped parameter an entry, so ``state`` is empty on all ranks or none."""
-        self._before = {}  # or it would keep alive what the user replaces or moves
-        known = set(map(id, self._state))
-        for param in itertools.compress(self._params.tensors, stepping):
-            if id(param) not in known:
-                self._state[param] = {}
+    def end(self) -> None:
+        self._before = {}  # or it would keep alive what the loop replaces or moves
 
     def _gradients(self, slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
         return gradients_of(slots, source, copies)
@@ -176,11 +164,9 @@ class Updater:
         # Every slice starts from the state as it was before this step.
         before = self._before.setdefault(slot.piece.param, dict(self._state[slot.outer]))
         lent = dict(before)
-        for key in _NOT_LENT:
-            lent.pop(key, None)
+        lent.pop(MASTER, None)
         if not slot.whole:
-            shape = self._layout.part_shape(slot.piece.param)
-            lent = {key: slot.borrow(value, shape) for key, value in lent.items()}
+            lent = {key: slot.borrow(value) for key, value in lent.items()}
         if lent:
             self.inner.state[slot.tensor] = dict(lent)
         return lent
@@ -188,8 +174,8 @@ class Updater:
     def _collect(self, slot: Slot, lent: State) -> None:
         result, outer = self.inner.state[slot.tensor], slot.outer
         if slot.whole:
-            for key in self._state[outer].keys() & _NOT_LENT if slot.mastered else ():
-                result[key] = self._state[outer][key]
+            if slot.mastered and MASTER in self._state[outer]:
+                result[MASTER] = self._state[outer][MASTER]
             self._state[outer] = result
             return
         state = self._state[outer]
@@ -234,19 +220,3 @@ def gradients_of(slots: list[Slot], source: Source, copies: bool) -> list[Tensor
 def extras(state: State) -> State:
     """What a class keeps in ``state`` beside the parameters' entries."""
     return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
-
-
-class Plain:
-    """The user's optimizer as it is, for a process without peers."""
-
-    def __init__(self, groups: Groups, inner_class: InnerClass, state: State) -> None:
-        self.inner = inner_class.build([group["params"] for group in groups], groups)
-        for key, value in self.inner.state.items():
-            if not state.get(key):
-                state[key] = value
-        self.inner.state, self.inner.param_groups = state, groups  # type: ignore[assignment]
-        self._step = _torch.bare_step(self.inner)
-        self.keywords: dict[str, Any] = {}  # of the running step
-
-    def step(self) -> None:
-        self._step(self.inner, **self.keywords)

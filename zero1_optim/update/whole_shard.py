@@ -53,6 +53,9 @@ class WholeShard(Updater):
                 slot.tensor.data = data.to(slot.tensor)
             tensors = [[slot.tensor for _, slot in pairs] for pairs in found]
             inner = self.inner_class.build(tensors, params.groups, self._positions)
+        for value in vars(inner).values():  # else each rank would give its tensors the same noise
+            if isinstance(value, torch.Generator):
+                value.manual_seed((value.initial_seed() + self._layout.rank) % 2**63)
         me = weakref.proxy(self)  # a cycle would keep the model's memory until it is collected
         packages.fit(inner, params.groups, self._positions, lambda: me._norms())
         return inner
@@ -95,7 +98,8 @@ class WholeShard(Updater):
         active = [slot for slot in self._slots if updated[slot.piece.param]]
         idle = [slot for slot in self._slots if not updated[slot.piece.param]]
         with self._borrowed(), self.group_values.watching(self.inner.param_groups):
-            result = self._run(active, idle, list(map(grads.get, active)), gather, action)
+            with self.inner_class.attributes_for(self.inner):
+                result = self._run(active, idle, list(map(grads.get, active)), gather, action)
         self._state.update(extras(self.inner.state))
         for outer, inner, keys in zip(self._params.groups, self.inner.param_groups, cut):
             outer.update({k: v for k, v in hyperparameters(inner).items() if k not in keys})

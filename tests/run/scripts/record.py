@@ -37,7 +37,7 @@ def note_step():
 
 def finish(model, optimizer):
     params = list(model.parameters())
-    held = sum(state["exp_avg"].numel() for state in optimizer.state.values() if state)
+    held = sum(state["exp_avg"].numel() for state in optimizer.local_state().values() if state)
     result = {
         "weights": [param.detach() for param in params],
         "state": held / sum(param.numel() for param in params),

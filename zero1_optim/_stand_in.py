@@ -1,0 +1,72 @@
+"""What the stand-ins of gradients and of state have in common.
+
+A stand-in is a tensor of the whole shape that has no memory. Its class sees every operator at the
+dispatcher, and gets the data from the ranks that own it only for those that need it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from . import _torch
+
+# These reach for the memory without going through the dispatcher.
+RAW_METHODS = ("numpy", "data_ptr", "storage", "apply_", "map_", "__dlpack__")
+READING_METHODS = ("tolist", "__repr__", "__format__")
+
+
+class StandIn(Tensor):
+    __slots__ = ()
+    __torch_function__ = _torch.disabled_torch_function
+
+    def plain(self) -> Tensor:
+        """The whole tensor, which from now on this one reads and writes."""
+        raise NotImplementedError
+
+    @classmethod
+    def forward(cls, names: Iterable[str], to: Callable[[Any], Any]) -> None:
+        """Has some methods run on what ``to`` makes of the stand-in."""
+        for name in names:
+            setattr(cls, name, _forwarding(name, to))
+
+
+def _forwarding(name: str, to: Callable[[Any], Any]) -> Callable[..., Any]:
+    @_torch.never_compile
+    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+        return getattr(to(self), name)(*args, **kwargs)
+
+    return method
+
+
+# torch 2.13's compiler recurses without end on `stand_in /= n`.
+StandIn.forward(
+    [f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")],
+    lambda tensor: super(StandIn, tensor),
+)
+
+
+@_torch.before_use_as_data
+def _give_memory(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, StandIn):
+        return tensor
+    _torch.lend_memory(tensor, whole := tensor.plain())
+    return whole
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The items of an operator's arguments, out of their lists."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def replaced(value: Any, change: Callable[[Any], Any]) -> Any:
+    """An operator's arguments, with each of their `leaves` changed."""
+    if type(value) is dict:
+        return {key: replaced(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([replaced(item, change) for item in value])
+    return change(value)

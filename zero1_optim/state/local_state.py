@@ -1,0 +1,377 @@
+"""What one rank holds of an optimizer: a layout, its parts and its view, and who updates them.
+
+Every joint change goes the same way. Each rank calls `stage` by itself, and then the ranks meet, so
+that none is still reading. The parts change inside `changing`, and `publish` follows.
+"""
+
+import contextlib
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._registry import registry
+from ..layout.notice import notify_not_sharded
+from ..layout.options import Options
+from ..layout.parameters import Groups, Layout, Parameters
+from ..update import offload
+from ..update.elementwise import Elementwise
+from ..update.inner import InnerClass
+from ..update.masters import MASTER
+from ..update.offload import OffloadedElementwise, OffloadedWholeShard
+from ..update.plain_format import Loaded, PlainFormat
+from ..update.reshard import map_value, reshard, with_strides_of
+from ..update.updater import State, Updater, extras
+from ..update.whole_shard import WholeShard
+from .edits import Edits, fingerprint
+from .shard import Shard
+from .view import View
+
+_AWAITED = "the comparison of the ranks' edits to optimizer.state"
+
+_log = logging.getLogger("zero1_optim")
+
+
+class LocalState:
+    def __init__(
+        self, inner_class: InnerClass, options: Options, groups: Groups, state: State
+    ) -> None:
+        self.inner_class, self.options = inner_class, options
+        self.shard = Shard(Layout.whole(Parameters(groups)), options)
+        self.view = View(self.shard, inner_class.uses_key)
+        self.view.set(state)
+        # None while the class steps by itself. The view is then all of the state.
+        self.updater: Updater | None = None
+        self.keeps_dtypes: Container[int] = ()  # while a checkpoint loads, which is exact
+        self._told = False
+        self._cast_from: dict[int, torch.dtype] = {}  # by id(): each dtype at the last step
+
+    @property
+    def layout(self) -> Layout:
+        return self.shard.layout
+
+    @property
+    def groups(self) -> Groups:
+        return self.layout.params.groups
+
+    # For the loop. Any rank may call these alone.
+
+    def state(self) -> State:
+        return self.view.state if self.updater is None else self.view.get()
+
+    def held(self) -> State:
+        """What takes this rank's memory."""
+        held: State = {}
+        for source in (self.shard.parts, self.view.state):
+            for param, entry in list(source.items()):
+                for key, value in entry.items() if isinstance(param, Tensor) else ():
+                    if source is self.shard.parts or not self._is_in_parts(param, key):
+                        held.setdefault(param, {})[key] = value
+        return held
+
+    def lend(self, state_dict: Any) -> Any:
+        if self.updater is None:
+            return state_dict
+        registry.lenders.add(self)
+        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+            return self.view.loans.lend(state_dict, self.view.state)
+
+    def format(self, own_hooks: bool = False) -> PlainFormat:
+        self.inner_class.regroup(self.groups)
+        return PlainFormat(self.inner_class, self.options, self.groups, own_hooks)
+
+    def state_dtype(self, number: int) -> torch.dtype:
+        params = self.layout.params
+        dtype = self._cast_from.get(id(params.tensors[number]), params.dtypes[number])
+        return self.options.update_dtype(dtype)
+
+    def _is_in_parts(self, param: Tensor, key: Any) -> bool:
+        laid_out = self.updater is not None and id(param) in self.layout.params.numbers
+        return laid_out and self.inner_class.uses_key(key)
+
+    # A joint change.
+
+    def stage(self, numbers: Iterable[int] | None = None, may_doze: bool = False) -> Edits | None:
+        """Finds the edits of some entries, or of all, and frees all else from the parts."""
+        view, edits = self.view, None
+        if self.updater is None or not (view.awake or view.loans or self.shard.dependents):
+            return None
+        numbers = range(len(self.layout.params)) if numbers is None else numbers
+        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+            view.loans.end()
+            if view.awake:
+                edits = self.edits(view.entries(numbers))
+                self._check_shapes(edits)
+                if may_doze and not edits.entries and not view.used:
+                    self._fold_extras()
+                    view.doze()
+            view.claim(view.entries(numbers) if view.awake else {})
+        return edits
+
+    def edits(self, entries: Mapping[int, State]) -> Edits:
+        return Edits(self.shard, entries, self.shard.forms(), self._place)
+
+    def difference(self, edits: Edits | None, entry: Callable[[int], State] | None = None) -> str:
+        """What the ranks have edited differently, if anything. All ranks call this together."""
+        channel = self.shard.channel
+        mine = edits.signatures() if edits else {}
+        if channel is None or channel.gate.same(mine, _AWAITED):
+            return ""
+        # Other edits may give the same values, as when a rank has only made a tensor whole.
+        first, *others = channel.gate.share(mine, _AWAITED)
+        numbers = sorted({int(n) for theirs in others for n, _ in first.items() ^ theirs.items()})
+        self.state()
+        entries = {n: entry(n) for n in numbers} if entry else self.view.entries(numbers)
+        first, *others = channel.gate.share([*map(fingerprint, entries.values())], _AWAITED)
+        for rank, theirs in enumerate(others, 1):
+            for number, one, other in zip(numbers, first, theirs):
+                if one != other:
+                    return (
+                        f"the state of {self.layout.params.label(number)} holds other values on "
+                        f"{channel.monitor.name([rank])} than on {channel.monitor.name([0])}; make "
+                        "each edit of optimizer.state on all ranks"
+                    )
+        return ""
+
+    @contextlib.contextmanager
+    def changing(self, edits: Edits | None) -> Iterator[None]:
+        """Begins by folding the edits."""
+        layout, parts = self.layout, self.shard.parts
+        with self.shard.changing():
+            if edits is not None:
+                with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+                    for number in edits.entries.keys() & layout.parts.keys():
+                        parts[layout.params.tensors[number]] = edits.part(number)
+                    if self.view.awake:
+                        self._fold_extras()
+            self.shard.bring_home()
+            yield
+            if self.shard.channel is not None:
+                self.shard.channel.mark(set(self.layout.params.devices))
+
+    @contextlib.contextmanager
+    def stepping(self, edits: Edits | None, in_use: bool) -> Iterator[None]:
+        """A change by the class's code. ``in_use`` says that some rank's view is awake."""
+        with self.changing(edits):
+            if self._cast_from:
+                self._follow_casts()
+            if in_use and not self.inner_class.elementwise:
+                self.shard.hold_values()
+            yield
+
+    def end_step(self, in_use: bool) -> None:
+        self.view.used = False
+        if in_use and self.publish() and not self._told:
+            self._told = True
+            notify_not_sharded(
+                "a tensor of optimizer.state stays whole on this rank, and is fetched after every "
+                "step, as the loop holds a view or an array of its memory. Delete that, or put a "
+                "clone() into the state"
+            )
+
+    def publish(self, skip: Container[int] = ()) -> bool:
+        """Returns whether the loop shares memory with a tensor, which therefore stays whole."""
+        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+            self.shard.share_forms(self.view.keep_replaced)
+            return self.view.awake and self.view.publish(skip)
+
+    def _fold_extras(self) -> None:
+        for key in extras(self.shard.parts):
+            del self.shard.parts[key]
+        self.shard.parts.update(extras(self.view.state))
+
+    def _place(self, number: int, tensor: Tensor) -> tuple[torch.device, torch.dtype]:
+        """Where a tensor that the loop has put into the state is kept, and in which dtype."""
+        params, options = self.layout.params, self.options
+        by_element = self.inner_class.elementwise and tensor.dim()
+        device = options.update_device(params.devices[number] if by_element else tensor.device)
+        rounded = tensor.dtype == params.dtypes[number] and tensor.shape == params.shapes[number]
+        return device, options.update_dtype(tensor.dtype) if rounded else tensor.dtype
+
+    def _check_shapes(self, edits: Edits) -> None:
+        params = self.layout.params
+        for number, entry in edits.entries.items():
+            if self.inner_class.elementwise or len(self.layout.owners[number]) > 1:
+                for key, value in entry.items():
+                    if isinstance(value, Tensor) and value.shape not in ((), params.shapes[number]):
+                        raise ValueError(
+                            f"{key!r} in the state of {params.label(number)} has shape "
+                            f"{tuple(value.shape)}, but the parameter has shape "
+                            f"{tuple(params.shapes[number])}; resize both, or delete the entry"
+                        )
+
+    @torch.inference_mode(False)
+    def _follow_casts(self) -> None:
+        """The state follows a cast of the model only now, as the loop might have cast it back."""
+        params = self.layout.params
+        for key, was in self._cast_from.items():
+            param = params.tensors[params.numbers[key]]
+            old, new = self.options.update_dtype(was), self.options.update_dtype(param.dtype)
+            entry = self.shard.parts.get(param, {})
+            if new == param.dtype:
+                entry.pop(MASTER, None)
+            for name in entry.keys() - {"step"}:
+                entry[name] = map_value(entry[name], lambda t: t.to(new) if t.dtype == old else t)  # noqa: B023
+        self._cast_from.clear()
+
+    # Other layouts, and other state. All ranks call these together.
+
+    def move_to(self, layout: Layout, plain: bool = False) -> None:
+        """Moves the state to its owners under a new layout. If ``plain``, each rank gets all."""
+        channel, view = self.shard.channel, self.view
+        if channel is not None and not plain:
+            ranks = [channel.monitor.ranks[rank] for rank in channel.topology.sharing]
+            self.inner_class.check_sums(layout.params.groups, ranks)
+        kind = None if plain else self._kind(layout.params)
+        if kind is None and self.updater is None:
+            return self.shard.move_to(layout)
+        kept, loaded = ({}, None) if self.updater is None else self._migrate(layout)
+        with self.changing(None):
+            self.shard.move_to(layout)
+            self._replace_parts(loaded.state if loaded else {})
+            if kind is None:
+                self._follow_casts()
+            else:
+                self.updater = kind(
+                    layout, self.inner_class, self.options, self.shard.parts, channel
+                )
+            if loaded is None:
+                self._fold_extras()
+        # Entries that the parts did not have are edits, which the next change will fold.
+        new = set(range(len(layout.params))) - set(kept.values())
+        self.publish(skip={n for n, entry in view.entries(new).items() if entry})
+        if kind is None:
+            self.make_plain()
+
+    def make_plain(self) -> None:
+        """Gives every rank the whole state, with its own edits. The class then steps by itself."""
+        view = self.view
+        view.make_whole(range(len(self.layout.params)))
+        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+            view.loans.end()
+            view.claim({})
+        self.shard.wait_for_readers()
+        with self.shard.changing():
+            self._replace_parts({})
+            self.updater = None
+
+    def _kind(self, params: Parameters) -> type[Updater] | None:
+        """None where the user's class can run as it is."""
+        inner_class = self.inner_class
+        if params.distributed and not inner_class.elementwise:
+            raise ValueError(
+                f"{inner_class.name} may need whole tensors, and a rank has only a slice of a "
+                "DTensor; give DTensor parameters to one of torch's elementwise optimizers, such "
+                "as AdamW or SGD, or use the plain optimizer"
+            )
+        if offload.is_offloaded(self.options, params):
+            offload.check_class(inner_class, params.groups)
+            return OffloadedElementwise if inner_class.elementwise else OffloadedWholeShard
+        mastered = any(self.options.update_dtype(dtype) != dtype for dtype in params.dtypes)
+        if self.shard.channel is None and not mastered and not params.distributed:
+            return None
+        return Elementwise if inner_class.elementwise else WholeShard
+
+    def _migrate(self, layout: Layout) -> tuple[dict[int, int], Loaded]:
+        """The state of a parameter that leaves, or has a new shape, stays in the view."""
+        old, new = self.layout.params, layout.params
+        kept = {
+            was: now
+            for was, now in enumerate(map(new.numbers.get, map(id, old.tensors)))
+            if now is not None and old.shapes[was] == new.shapes[now]
+        }
+        if len(kept) < len(old):
+            self.state()
+        edits = self.stage(kept)
+        if difference := self.difference(edits):
+            raise ValueError(difference)
+        with self.changing(edits):
+            pass
+        casts = {id(old.tensors[was]): old.dtypes[was] for was in kept} | self._cast_from
+        dtypes = {id(new.tensors[now]): new.dtypes[now] for now in kept.values()}
+        self._cast_from = {key: was for key, was in casts.items() if dtypes.get(key, was) != was}
+        targets = {was: layout.parts[now] for was, now in kept.items() if now in layout.parts}
+        parts = reshard(self.layout.plan, self.shard.entries, targets, old.shapes)
+        form = self.format()
+        header = form.pack(extras(self.shard.parts))
+        renumbered = ((kept[was], part) for was, part in parts)
+        loaded = form.unpack(header, new, form.match(header, new), renumbered, unchanged=True)
+        self.shard.wait_for_readers()
+        return kept, loaded
+
+    def install(self, loaded: Loaded, in_place: bool = False) -> None:
+        """Replaces the state and the hyperparameters. As in torch, ``state`` is a new dict."""
+        view = self.view
+        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+            view.loans.end()
+            if in_place:
+                view.state.clear()
+            else:
+                view.state, view.awake = defaultdict(dict), self.updater is None
+            view.claim({})
+            for group, values in zip(self.groups, loaded.groups):
+                kept = {key: group[key] for key in ("params", "param_names") if key in group}
+                group.clear()  # in place: schedulers and wrappers hold these dicts
+                group.update(kept | values)
+            self._cast_from.clear()
+            if self.updater is None:
+                for key, value in loaded.state.items():
+                    strided = isinstance(key, Tensor)
+                    view.state[key] = with_strides_of(key, value) if strided else value
+                return
+        self.shard.wait_for_readers()
+        with self.changing(None):
+            self._replace_parts(loaded.state)
+        self.publish()
+        self._gather_unsharded()
+
+    def _gather_unsharded(self) -> None:
+        """What a wrapper keeps in the entries is saved in parts, and used whole."""
+        keys = {key for entry in self.shard.forms().values() for key in entry}
+        if others := {key for key in keys if not self.inner_class.uses_key(key)}:
+            self.view.make_whole(range(len(self.layout.params)), only_unsharded=True)
+            self.shard.wait_for_readers()
+            with self.shard.changing():
+                for param in self.layout.params.tensors:
+                    for key in others:
+                        self.shard.parts.get(param, {}).pop(key, None)
+            self.shard.share_forms()
+
+    def _replace_parts(self, state: State) -> None:
+        self.shard.parts.clear()
+        if self.updater is not None:
+            self.updater.state_replaced()
+        self.shard.parts.update(state)
+
+    # Ending.
+
+    def let_go(self, orderly: bool) -> None:
+        """What the loop still holds gets values of its own if ``orderly``, and else a lease."""
+        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+            self.view.loans.forget_entries()
+            self.view.set(defaultdict(dict))
+            if orderly:
+                self.view.loans.end()
+            self.view.claim({}, detach=orderly)
+
+    def release(self) -> None:
+        self.shard.parts.clear()
+        self.updater = None
+
+
+def _before_fork() -> None:
+    """A child that saves a state dict could not reach the other ranks."""
+    for local in list(registry.lenders):
+        try:
+            with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+                local.view.loans.end()
+        except RuntimeError as error:
+            _log.error("%s", error)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
