@@ -13,6 +13,13 @@ call that. It returns the controls:
     Each starts late, so a buffer that is read or reused before ``wait()`` gives a wrong result.
 ``lock_driver_while_waiting(on)``
     A thread inside ``wait()`` blocks other threads' copies to the host, as CUDA can.
+``start_dry_run()``, ``mark(name, key=0)``, ``take_trace()``
+    For models of any size. From then on a block of over 64 KiB, on the device or the host, has
+    addresses but no values, and reads as zeros. Kernels and collectives that would touch one do
+    not run. All work goes to a trace, which ``benchmarks.dryrun`` times: see `take_trace`. Call it
+    on the training thread, before any tensor or process group is made. It cannot be undone.
+``skip_collectives()``
+    In a dry run, small collectives too are only traced, so that a rank can go on without its peers.
 
 It cannot show time, which of CUDA's calls really block, or NCCL's own behaviour. Kernels run at
 once, so a missing wait between two streams gives no wrong value. ``wait()`` blocks here, but on
@@ -26,6 +33,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -67,7 +75,18 @@ def _compile(target):
         raise NoCompiler(f"the simulated device needs a C++ compiler, and {compiler} was not found")
     root = Path(torch.__file__).parent
     folders = [root / "include", root / "include/torch/csrc/api/include"]
-    command = [compiler, "-std=c++20", "-O0", "-w", "-shared", "-fPIC", _SOURCE, "-o", target]
+    command = [
+        compiler,
+        "-std=c++20",
+        "-O1",
+        "-fvisibility=hidden",
+        "-w",
+        "-shared",
+        "-fPIC",
+        _SOURCE,
+        "-o",
+        target,
+    ]
     command += [f"-I{folder}" for folder in (*folders, sysconfig.get_path("include"))]
     command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     command += ["-DTORCH_EXTENSION_NAME=simdevice", f"-L{root / 'lib'}"]
@@ -87,10 +106,40 @@ def load():
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
     def backend(store, rank, size, timeout):
-        return controls.collectives(dist.ProcessGroupGloo(store, rank, size, timeout))
+        key = _shared_key(store, rank) if controls.is_dry() else 0
+        return controls.collectives(dist.ProcessGroupGloo(store, rank, size, timeout), key)
 
     dist.Backend.register_backend(COLLECTIVES, backend, devices=[DEVICE])
     return controls
+
+
+def _shared_key(store, rank):
+    """A number that tells a communicator from all others, in the traces of all its ranks."""
+    if rank == 0:
+        store.set("simccl key", str(secrets.randbits(62)))
+    return int(store.get("simccl key"))
+
+
+def take_trace():
+    """What the host has asked for in a dry run since the last call, in order.
+
+    Each entry is ``(kind, stream, name, nbytes, flops, count, key)``. The kinds are:
+
+    ``kernel``, ``host_kernel``
+        Moves ``nbytes`` in ``count`` tensors. Only a matrix product has ``flops``. Of the CPU's
+        kernels, only those that touch a block without values appear.
+    ``copy``, ``pageable_copy``
+        ``nbytes`` go "to host" or "to device". The first kind has pinned memory.
+    ``collective``
+        On the communicator ``key``, which has ``count`` ranks and ``stream`` to itself.
+    ``record``, ``wait``, ``sync``
+        The event ``key`` is recorded on a stream, awaited by a stream, or awaited by the host.
+    ``sync_device``
+        The host waits for every stream.
+    ``mark``
+        From ``mark(name, key)``.
+    """
+    return load().take_trace()
 
 
 def counts():
