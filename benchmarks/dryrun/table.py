@@ -1,0 +1,41 @@
+"""Formats a case's figures as a Markdown table."""
+
+from benchmarks.dryrun.machines import MACHINES
+from benchmarks.dryrun.results import Result
+
+_RATES = "\n".join(f"  {name}: {machine.describe()}" for name, machine in MACHINES.items())
+LEGEND = f"""\
+Times are simulated, and have not been checked against a GPU. Three figures in a cell are for
+{_RATES}
+ms: from the start of one step to that of the next. best: the faster of DDP and FSDP2.
+peak: GB allocated on the worst rank's device, in that step and at the start, before it.
+syncs, meetings: the host's waits for the device and for other hosts. copied: GB to and from it."""
+
+
+def format_table(result: Result) -> str:
+    rows = [_cells(result, name) for name in result.entries]
+    columns: list[list[str]] = []
+    for heading in rows[0]:
+        cells = [row[heading] for row in rows]
+        if any(cells):
+            width = max(3, *map(len, [heading, *cells]))
+            pad, rule = (str.rjust, ":".rjust(width, "-")) if columns else (str.ljust, "-" * width)
+            columns.append([pad(heading, width), rule, *(pad(c or "-", width) for c in cells)])
+    return "\n".join([result.describe(), "", *(f"| {' | '.join(row)} |" for row in zip(*columns))])
+
+
+def _cells(result: Result, name: str) -> dict[str, str]:
+    entry = result.entries[name]
+    return {
+        "contender": name,
+        "ms": " / ".join(f"{ms:.1f}" for ms in entry.ms.values()),
+        "over DDP": " / ".join(f"{ratio:.3f}" for ratio in result.ratios(name, "ddp")),
+        "over best": " / ".join(f"{ratio:.3f}" for ratio in result.ratios(name, "ddp", "fsdp2")),
+        "peak": f"{entry.peak_bytes / 1e9:.3f}",
+        "start": f"{entry.startup_peak_bytes / 1e9:.3f}",
+        "launches": str(entry.launches),
+        "collectives": str(entry.collectives),
+        "syncs": str(entry.syncs or ""),
+        "meetings": str(entry.meetings or ""),
+        "copied": f"{entry.copied_bytes / 1e9:.2f}" if entry.copied_bytes else "",
+    }
