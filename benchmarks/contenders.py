@@ -113,7 +113,7 @@ def _ours_under_ddp(model: Transformer, setup: Setup, *, grad_sync: str) -> Trai
 
 def _without(speed_up: str, model: Transformer, setup: Setup) -> Trainer:
     os.environ["ZERO1_OPTIM_DISABLE"] = speed_up  # each contender has processes of its own
-    return _ours_under_ddp(model, setup, grad_sync="reduce_scatter")
+    return _ours_under_ddp(model, setup, grad_sync="auto")
 
 
 @dataclass(frozen=True)
@@ -141,10 +141,10 @@ CONTENDERS = {
     "ours": Contender("zero1_optim", "ours", partial(_ours, overlap=False)),
     "ours-overlap": Contender("zero1_optim, overlap", "ours", partial(_ours, overlap=True)),
     "ours-ddp": Contender(
-        "zero1_optim under DDP", "ours", partial(_ours_under_ddp, grad_sync="auto")
+        "zero1_optim, DDP averages", "ours", partial(_ours_under_ddp, grad_sync="external")
     ),
     "ours-takeover": Contender(
-        "zero1_optim, DDP taken over", "ours", partial(_ours_under_ddp, grad_sync="reduce_scatter")
+        "zero1_optim, DDP taken over", "ours", partial(_ours_under_ddp, grad_sync="auto")
     ),
     **{
         f"no-{name}": Contender(f"DDP taken over, no {name}", "ours", partial(_without, name))

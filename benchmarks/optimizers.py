@@ -15,12 +15,12 @@ _MOST_NAMES = 40
 
 
 def rows(found: dict[str, tuple[str, str]]) -> dict[str, list[str]]:
-    """The names for each outcome. A name is followed by the setting that its refusal offers."""
+    """The names for each outcome. A name is followed by a setting that would shard it."""
     names = defaultdict(list)
     for name, (outcome, why) in sorted(found.items(), key=lambda item: (item[1][0], item[0])):
-        if outcome == packages.REFUSED:
-            outcome += ": " + re.split(r"[,.] ", why.partition("sharded: ")[2])[0]
-        setting = re.search(r"Pass (\w+=[\w.]+)", why)
+        if outcome == packages.UNSHARDED:
+            outcome += ": " + re.split(r"[,.;] ", why)[0]
+        setting = re.search(r"pass (\w+=[\w.]+)", why)
         names[outcome].append(f"{name} (``{setting[1]}``)" if setting else name)
     return names
 

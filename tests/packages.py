@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import random
+import re
 import sys
 import tempfile
 import types
@@ -23,11 +24,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.harness import run
 from tests.reference import assert_replicated, assert_same, batch, rank, size
-from zero1_optim import ShardedOptimizer, load_checkpoint, save_checkpoint
+from zero1_optim import NotShardedWarning, ShardedOptimizer, load_checkpoint, save_checkpoint
 
 STEPS = 7  # before the save, and again after it
 # In alphabetical order, which is also from best to worst.
-EQUAL, RANDOM, REFUSED, WRONG = "equal", "random draws", "refused", "wrong"
+EQUAL, RANDOM, UNSHARDED, WRONG = "equal", "random draws", "unsharded", "wrong"
 
 
 def installed(package):
@@ -139,13 +140,14 @@ class Trial:
     def first_job(self, folder):
         """Trains both, and saves the sharded one on the last rank alone and as a checkpoint."""
         try:
-            net, optimizer = self.build(True)
-        except (TypeError, ValueError) as error:
-            if "cannot be sharded" not in str(error):
-                raise
-            return REFUSED, str(error)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", NotShardedWarning)
+                net, optimizer = self.build(True)
+        except (TypeError, NotShardedWarning) as error:
+            return UNSHARDED, re.split("be sharded: |every rank: ", str(error))[1]
         with contextlib.closing(optimizer), warnings.catch_warnings():
             warnings.filterwarnings("error", module="zero1_optim")
+            warnings.simplefilter("error", NotShardedWarning)
             weights = self.train(net, optimizer, 0)
             assert_replicated(net)
             save_checkpoint(folder / "checkpoint", net, optimizer)
@@ -207,7 +209,7 @@ def outcomes(make_trials, timeout=120):
         found = dict(earlier)
         for trial in make_trials():
             before = found.get(trial.name, (EQUAL, ""))
-            if before[0] != REFUSED:
+            if before[0] != UNSHARDED:
                 print(trial.name, flush=True)  # for the report, if it fails
                 found[trial.name] = max(before, stage(trial, Path(folder, trial.name)))
         return found

@@ -207,3 +207,9 @@ def assert_replicated(module, group=None):
         first = mine.clone()
         dist.broadcast(first, group_src=0, group=group)
         assert torch.equal(mine, first), f"{name} differs from the first rank's"
+
+
+def obstacle(cls, **kw):
+    """Why an optimizer of that class is not sharded, or None."""
+    summary = ShardedOptimizer(cls, mlp().parameters(), **kw).summary()
+    return summary.partition("\nnothing is sharded: ")[2].partition("\n")[0] or None

@@ -81,7 +81,7 @@ def test_fabric(tmp_path):
         assert_same(actual, train("ddp", set_up)[0])
         assert "partition: tensors" in summary
 
-    with pytest.warns(UserWarning, match="AdamW stays unsharded") as caught:
-        _, summary = train("zero1", half_set_up)
-    assert sum("unsharded" in str(warning.message) for warning in caught) == 1
-    assert summary is None
+    with pytest.warns(UserWarning, match="AdamW leaves .* of its tensors to each rank") as caught:
+        actual, _ = train("zero1", half_set_up)
+    assert sum("leaves" in str(warning.message) for warning in caught) == 1
+    assert_same(actual, train("ddp", half_set_up)[0])

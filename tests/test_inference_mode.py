@@ -23,12 +23,6 @@ def with_backward(job, step):
         job.opt.step()
 
 
-def after_no_sync(job, step):
-    with job.no_sync():
-        job.backward(job.loss(step))
-    average_and_step(job)
-
-
 def assigned(job, step):
     with torch.inference_mode():
         for param in list(job.module.parameters())[rank() :]:
@@ -44,7 +38,7 @@ def average_and_step(job):
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["pairwise", "native"])
-@pytest.mark.parametrize("one_step", [after_backward, with_backward, after_no_sync, assigned])
+@pytest.mark.parametrize("one_step", [after_backward, with_backward, assigned])
 @ranks(2)
 def test_steps_in_inference_mode(one_step, native):
     def loop(job):

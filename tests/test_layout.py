@@ -16,9 +16,9 @@ from zero1_optim.layout.options import enabled
 
 ROOT = Path(zero1_optim.__file__).parent
 # Each may import those before it. Whatever is not listed is built on all of them.
-ORDER = (
-    "_torch _registry _stand_in layout comm gradients update state overlap engine optimizer".split()
-)
+ORDER = """
+_torch _registry _stand_in layout comm ddp gradients update state overlap engine optimizer
+""".split()
 
 
 def level(name):

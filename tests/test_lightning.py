@@ -294,8 +294,8 @@ def test_what_configure_optimizers_may_return():
     assert {s["exp_avg"].dtype for s in optimizer.local_state().values() if s} == {torch.float32}
 
     assert type(compare(lambda: Outsider(apart=True)).optimizers[1]) is torch.optim.SGD
-    with pytest.raises(ValueError, match=r"shape \(7,\) that is not a parameter of Outsider"):
-        fit("zero1", lambda: Outsider(apart=False))
+    (optimizer,) = compare(lambda: Outsider(apart=False)).optimizers
+    assert "1 more tensors are outside" in optimizer.summary()
 
     def patched(params, cls, **kw):
         optimizer = cls(params, **kw)
@@ -303,8 +303,10 @@ def test_what_configure_optimizers_may_return():
         return optimizer
 
     compare(lambda: Head(patched))
-    with pytest.raises(ValueError, match="LBFGS cannot be sharded"):
-        fit("zero1", lambda: Head(lambda params, **kw: torch.optim.LBFGS(params)))
+    (optimizer,) = fit(
+        "zero1", lambda: Head(lambda p, **kw: torch.optim.LBFGS(p, 0.1, 1))
+    ).optimizers
+    assert "nothing is sharded" in optimizer.summary()
 
     class Idle(Module):
         def configure_optimizers(self):

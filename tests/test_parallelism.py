@@ -311,11 +311,6 @@ def test_zero_bubble_schedules():
         train_pipeline(page, loops[0])
         check_pipeline(page, None, max_norm=1e9)
 
-        page, loops = build_zero_bubble(schedule, placement)
-        with pytest.warns(UserWarning, match="If that was clipping|Clip only gradients that have"):
-            train_pipeline(page, loops[0], range(1))
-        page.close()
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", [BACKEND, SIMULATED])

@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
 
     from .comm.team import Team
+    from .ddp.originals import Originals
+    from .ddp.wrapper import Wrapper
     from .engine.background_save import BackgroundSave
     from .engine.engine import Engine
     from .gradients.averager import Averager
     from .gradients.backward import Backward
-    from .gradients.ddp import Wrapper
     from .state.local_state import LocalState
 
 
@@ -35,9 +36,12 @@ class Registry:
         self.backward_lock = threading.RLock()  # autograd runs hooks on a thread for each device
 
         self.wrappers: weakref.WeakKeyDictionary[nn.Module, Wrapper] = weakref.WeakKeyDictionary()
+        self.wrappers_made = 0
+        self.watches_ddp = False
+        self.originals: weakref.WeakSet[Originals] = weakref.WeakSet()
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.notes_modules = False  # as they are built
-        self.collection_is_due = False  # a new optimizer or wrapper may have replaced an old one
+        self.collection_is_due = False  # a new optimizer may have replaced an old one
 
         self.unconnected: list[Engine] = []  # oldest first, which is the same on every rank
         self.connect_hook: RemovableHandle | None = None  # connects them before a forward pass
@@ -47,7 +51,7 @@ class Registry:
         self.save: BackgroundSave | None = None  # the latest, until something has waited for it
         self.state_lock = threading.RLock()  # a thread may save a state dict beside training
         self.lenders: weakref.WeakSet[LocalState] = weakref.WeakSet()  # that made a state dict
-        self.subclasses: dict[tuple[type, type], Any] = {}  # of one of ours and the user's class
+        self.subclasses: dict[tuple[type, type, bool], Any] = {}  # of ours and the user's class
         self.optimizer_packages: set[str] = set()  # whose objects may be rebuilt from saved state
 
 

@@ -36,6 +36,7 @@ _aten = torch.ops.aten
 FOREACH_NORM = _aten._foreach_norm.Scalar
 FOREACH_MUL_ = (_aten._foreach_mul_.Scalar, _aten._foreach_mul_.Tensor)
 FOREACH_DIV_ = (_aten._foreach_div_.Scalar, _aten._foreach_div_.Tensor)
+FOREACH_CLAMPS_ = (_aten._foreach_clamp_min_, _aten._foreach_clamp_max_)
 FOREACH_ZERO_ = _aten._foreach_zero_.default
 UNSCALE_ = _aten._amp_foreach_non_finite_check_and_unscale_.default
 
@@ -316,14 +317,6 @@ def on_new_optimizer(callback: Callable[[Optimizer], None]) -> None:
 UNSCALES_ITSELF = "_step_supports_amp_scaling"  # GradScaler leaves unscaling to such an optimizer
 
 
-def is_stepped_in_backward(param: Tensor) -> bool:
-    return hasattr(param, "_in_backward_optimizers")
-
-
-def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return list(module._forward_pre_hooks.values())
-
-
 def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
     return module._parameters.values()
 
@@ -385,6 +378,11 @@ def compiler_is_at_work() -> bool:
 def in_compiled_autograd() -> bool:
     module = sys.modules.get("torch._dynamo.compiled_autograd")  # slow to import
     return module is not None and module.in_compiled_autograd_region
+
+
+def compiled_autograd_is_on() -> bool:
+    config = sys.modules.get("torch._dynamo.config")
+    return config is not None and config.compiled_autograd
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -546,6 +544,20 @@ def on_ddp_reducer_made(callback: Callable[[nn.Module], None]) -> None:
     cls._ddp_init_helper = reporting
 
 
+def on_ddp_forward(callback: Callable[[nn.Module], None]) -> None:
+    """Unlike a hook, this hears ``ddp.forward()`` too, and is not copied or pickled along."""
+    cls: Any = nn.parallel.DistributedDataParallel
+    prepare = cls._pre_forward
+
+    @functools.wraps(prepare)
+    @only_inline
+    def reporting(ddp: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        callback(ddp)
+        return prepare(ddp, *args, **kwargs)
+
+    cls._pre_forward = reporting
+
+
 def ddp_parameters(ddp: Any) -> list[Tensor]:
     """The parameters that DDP reduces: those that were trainable when it was built."""
     ignored = set(map(id, ddp_ignored_parameters(ddp)))
@@ -557,18 +569,13 @@ def ddp_parameters(ddp: Any) -> list[Tensor]:
 
 
 def ddp_ignored_parameters(ddp: Any) -> list[Tensor]:
-    return named_for_ddp_to_ignore(ddp.module)
+    names = set(vars(ddp.module).get("_ddp_params_and_buffers_to_ignore", ()))
+    return [p for name, p in ddp.module.named_parameters() if name in names] if names else []
 
 
-def named_for_ddp_to_ignore(module: nn.Module) -> list[Tensor]:
-    """Those that a wrapper around the module leaves alone, whether or not there is one yet."""
-    names = set(vars(module).get("_ddp_params_and_buffers_to_ignore", ()))
-    return [p for name, p in module.named_parameters() if name in names] if names else []
-
-
-def marked_for_ddp_to_ignore(param: Tensor) -> bool:
-    """torch's own setter leaves this mark too, but a plain assignment of the names does not."""
-    return getattr(param, "_ddp_ignored", False)
+def ddp_averages_in_python(ddp: Any) -> bool:
+    """As it does for compiled autograd, with no word to its reducer."""
+    return getattr(ddp, "_use_python_reducer", False)
 
 
 def ddp_reduces_in_its_own_way(ddp: Any) -> bool:
@@ -577,7 +584,7 @@ def ddp_reduces_in_its_own_way(ddp: Any) -> bool:
         ddp.static_graph
         or ddp._get_ddp_logging_data().get("comm_hook")
         or ddp._delay_all_reduce_params
-        or getattr(ddp, "_use_python_reducer", False)
+        or ddp_averages_in_python(ddp)
     )
 
 
@@ -605,15 +612,13 @@ def ddp_pickle_without_hooks_of(package: str) -> None:
 
 def ddp_rebuilds_after(ddp: Any) -> int | None:
     """After how many backward passes of its own DDP's next forward pass rebuilds its buckets."""
-    if ddp._has_rebuilt_buckets or getattr(ddp, "_use_python_reducer", False):
+    if ddp._has_rebuilt_buckets or ddp_averages_in_python(ddp):
         return None
     return 2 if ddp.static_graph else None if ddp.find_unused_parameters else 1
 
 
-def ddp_drop_reducer(ddp: Any, reducer: Any, logger: Any) -> None:
-    """Frees the buckets, which only the reducer and its logger keep alive."""
-    ddp.reducer._remove_autograd_hooks()
-    ddp.reducer, ddp.logger = reducer, logger
+def ddp_remove_hooks(reducer: Any) -> None:
+    reducer._remove_autograd_hooks()
 
 
 def ddp_make_reducer(ddp: Any) -> None:
@@ -624,7 +629,10 @@ def ddp_make_reducer(ddp: Any) -> None:
     ddp._has_rebuilt_buckets = False
 
 
-DDP_REBUILD = "_rebuild_buckets"  # all that a forward pass under no_sync asks of the reducer
+# What a forward pass asks of the reducer and the logger before it runs the module.
+DDP_BEFORE_FORWARD = ("set_runtime_stats_and_log", "prepare_for_forward", "_rebuild_buckets")
+# What ``register_comm_hook`` asks of the logger, before it passes the reducer to C++.
+DDP_BEFORE_NEW_HOOK = "_set_comm_hook_name"
 
 
 def join_config(joinable: Any) -> Any:

@@ -1,10 +1,7 @@
 """Importing this module lets Lightning take ``strategy="zero1"``, in Trainer and in Fabric."""
 
-import contextlib
 import dataclasses
-import warnings
 import weakref
-from collections.abc import Generator
 from typing import Any
 
 from torch import nn
@@ -36,9 +33,8 @@ __all__ = ["Zero1FabricStrategy", "Zero1Strategy"]
 class Zero1Strategy(DDPStrategy):
     """DDPStrategy that shards the optimizers which ``configure_optimizers`` returns.
 
-    It takes the options of ShardedOptimizer, with ``grad_sync="reduce_scatter"`` as the default.
-    Other keywords go to DDPStrategy, whose ``timeout`` holds for the optimizers too. An optimizer
-    that is sharded already keeps its own options.
+    It takes the options of ShardedOptimizer. Other keywords go to DDPStrategy, whose ``timeout``
+    holds for the optimizers too. An optimizer that is sharded already keeps its own options.
     """
 
     strategy_name = "zero1"
@@ -63,25 +59,6 @@ class Zero1Strategy(DDPStrategy):
                 _shard_in_place(optimizer, self._options)
         self.optimizers = optimizers  # Lightning's wrappers have copied the old classes
 
-    @contextlib.contextmanager
-    def block_backward_sync(self) -> Generator[None, None, None]:
-        # Manual optimization asks for this inside DDP's forward, when the optimizers have already
-        # learnt from DDP that the pass is to be averaged.
-        with super().block_backward_sync(), contextlib.ExitStack() as stack:
-            for optimizer in self.optimizers:
-                if isinstance(optimizer, ShardedOptimizer):
-                    stack.enter_context(optimizer.no_sync())
-            yield
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().training_step(*args, **kwargs)
-        assert self.lightning_module is not None
-        manual = not self.lightning_module.automatic_optimization
-        if manual and isinstance(self.model, DistributedDataParallel):
-            # As under strategy="ddp", where manual optimization leaves each rank its own buffers.
-            self.model.require_forward_param_sync = False
-        return output
-
 
 class Zero1FabricStrategy(fabric.DDPStrategy):
     """The same for Fabric: shards the optimizers given to ``setup`` or ``setup_optimizers``."""
@@ -104,53 +81,27 @@ class Zero1FabricStrategy(fabric.DDPStrategy):
         self._shard_what_is_covered()
         return optimizer
 
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        if (reference := weakref.ref(optimizer)) in self._waiting:
-            self._waiting.remove(reference)
-            if any(self._covered(optimizer)):
-                warnings.warn(
-                    f"{type(optimizer).__name__} stays unsharded: it holds a tensor of no model "
-                    "that Fabric has set up, which may differ between ranks; give that tensor an "
-                    "optimizer of its own",
-                    stacklevel=3,
-                )
-        return super().optimizer_step(optimizer, **kwargs)
-
-    def _covered(self, optimizer: Optimizer) -> list[bool]:
-        wrappers = [w for reference in self._wrappers if (w := reference()) is not None]
-        known = {id(param) for wrapper in wrappers for param in wrapper.parameters()}
-        return [id(param) in known for param in listed(optimizer.param_groups)]
-
     def _shard_what_is_covered(self) -> None:
+        wrappers = [w for reference in self._wrappers if (w := reference()) is not None]
         for reference in list(self._waiting):
-            if (optimizer := reference()) is not None and all(self._covered(optimizer)):
+            optimizer = reference()
+            if optimizer is not None and any(_should_shard(optimizer, w) for w in wrappers):
                 self._waiting.remove(reference)
-                if not isinstance(optimizer, ShardedOptimizer):
-                    _shard_in_place(optimizer, self._options)
+                _shard_in_place(optimizer, self._options)
 
 
 def _take_options(kw: dict[str, Any]) -> Options:
     """Takes ours out of a strategy's keywords, and checks them before any process is launched."""
     names = {field.name for field in dataclasses.fields(Options)} - {"process_group", "timeout"}
-    kw.setdefault("grad_sync", "reduce_scatter")
     given = {name: kw.pop(name) for name in names & kw.keys()}
     return Options(kw.get("process_group"), **given)
 
 
 def _should_shard(optimizer: Optimizer, module: nn.Module) -> bool:
     """DDP keeps only the module's parameters equal on all ranks, so only they can be sharded."""
-    if isinstance(optimizer, ShardedOptimizer):
-        return False
-    known = set(map(id, module.parameters()))
-    params = listed(optimizer.param_groups)
-    foreign = [param for param in params if id(param) not in known]
-    if 0 < len(foreign) < len(params):
-        raise ValueError(
-            f"{type(optimizer).__name__} holds a tensor of shape {tuple(foreign[0].shape)} that is "
-            f"not a parameter of {type(module).__name__}, so it may differ between ranks, which a "
-            "sharded parameter cannot; register it in the module, or give it its own optimizer"
-        )
-    return len(foreign) < len(params)
+    keys = set(map(id, listed(optimizer.param_groups)))
+    sharded = isinstance(optimizer, ShardedOptimizer)
+    return not (sharded or keys.isdisjoint(map(id, module.parameters())))
 
 
 def _shard_in_place(optimizer: Optimizer, options: Options) -> None:

@@ -26,6 +26,7 @@ from torch.optim.optimizer import ParamsT
 from . import _torch
 from ._registry import registry
 from .comm.gate import Point
+from .ddp import discovery
 from .engine import loss_scale
 from .engine.engine import Engine
 from .engine.full_state import full_state
@@ -39,7 +40,7 @@ from .layout.parameters import Groups, Parameters, hyperparameters, listed
 from .state import state_dicts
 from .update.attributes import own_attributes
 from .update.construction import Forgetful, append_group, as_groups, check_last_is_new
-from .update.inner import InnerClass, check_constructor, check_groups, cloned_class
+from .update.inner import InnerClass, check_constructor, cloned_class
 from .update.subclasses import torch_base
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)}
@@ -49,7 +50,8 @@ _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 class ShardedOptimizer(Optimizer):
     """``base_cls(params, **kw)``, with its state and gradients divided among the ranks.
 
-    Every rank of the process group builds it, and starts from the first rank's weights.
+    Every rank of the process group builds it. Without a DistributedDataParallel wrapper, all start
+    from the first rank's weights. What cannot be sharded stays plain, with a `NotShardedWarning`.
 
     Args:
         base_cls: the optimizer class, such as ``torch.optim.AdamW``.
@@ -57,7 +59,7 @@ class ShardedOptimizer(Optimizer):
         process_group: the data-parallel ranks, as a group or a 1-D DeviceMesh. Default: all.
         grad_sync: who averages gradients. ``"reduce_scatter"`` keeps 1/N of them on each rank,
             ``"all_reduce"`` keeps plain tensors, and ``"external"`` leaves them to someone else.
-            ``"auto"`` is external under DistributedDataParallel, and else a reduce-scatter.
+            ``"auto"`` is a reduce-scatter, unless DistributedDataParallel has to keep averaging.
         partition: ``"elements"`` cuts tensors anywhere, and ``"tensors"`` keeps them whole.
             ``"auto"`` cuts for torch's elementwise optimizers only.
         bucket_cap_mb: the most MiB that travel at once. Default: 25, and more on over 25 ranks.
@@ -143,24 +145,36 @@ class ShardedOptimizer(Optimizer):
         Parameters(groups)  # refuses what cannot be sharded before the class sees it
         for group in groups:
             inner_class.note_group(hyperparameters(group), group)
-        if inner_class.base is None:
-            check_constructor(inner_class, groups)
-        forgetting = inner_class.remakes_state and options.shards_at_once(listed(groups), connect)
+        resolved = (
+            groups if inner_class.base else check_constructor(inner_class, groups).param_groups
+        )
+        claims.watch_ddp()
+        forgetting = (
+            inner_class.remakes_state
+            and options.shards_at_once(listed(groups), connect)
+            and not inner_class.obstacle(resolved)
+            and not discovery.may_leave_out(set(map(id, listed(groups))))
+        )
         vars(self)["state"] = Forgetful() if forgetting else None
         inner_class.initialize(self, groups)
         if forgetting:
             vars(self)["state"] = defaultdict(dict)
         self._start(inner_class, options, connect)
 
-    def _start(self, inner_class: InnerClass, options: Options, connect: bool = True) -> None:
+    def _start(
+        self,
+        inner_class: InnerClass,
+        options: Options,
+        connect: bool = True,
+        share_weights: bool = True,
+    ) -> None:
         """Puts an engine behind an object that is a whole plain optimizer."""
         groups, state = vars(self)["param_groups"], vars(self)["state"]
-        check_groups(inner_class, groups)
         for group in groups[len(inner_class.given) :]:
             inner_class.note_group(hyperparameters(group), group)
         inner_class.note_object(self)
         engine = Engine(inner_class, options, groups, state)
-        engine.start(connect)
+        engine.start(connect, share_weights)
         _torch.make_joinable(self)
         self._engine = engine
         del vars(self)["param_groups"], vars(self)["state"]
@@ -213,9 +227,15 @@ class ShardedOptimizer(Optimizer):
 
         Keywords go to ``base_cls.step``.
         """
-        if self._engine.inner_class.base is None:
+        if self._runs_as_it_is():  # with its closure, which it may call often
+            self._engine.keep_up_unsharded()
+        elif self._engine.inner_class.base is None:
             return self._step_shard(*args, **kw)
         return _torch.bare_step_of(super())(self, *args, **kw)
+
+    def _runs_as_it_is(self) -> bool:
+        engine = self._engine
+        return bool(engine.unsharded and not engine.inner_class.base and not engine.local.updater)
 
     def _step_shard(self, closure: Callable[[], Any] | None = None, **kw: Any) -> Any:
         loss = None
@@ -227,7 +247,7 @@ class ShardedOptimizer(Optimizer):
 
     @_torch.never_compile
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group, which starts from the first rank's weights. All ranks call this."""
+        """Adds a group, as the constructor would. All ranks call this."""
         add = super().add_param_group
         if not hasattr(self, "_engine"):
             return add(param_group)
@@ -242,10 +262,8 @@ class ShardedOptimizer(Optimizer):
             else:
                 add(param_group)
             added = self.param_groups[count:]
-            check_groups(inner_class, added)
             for group in added:
                 inner_class.note_group(given, group)
-            inner_class.choose_partition(engine.partition, added)
             return added
 
         noted = len(inner_class.given)
@@ -265,7 +283,7 @@ class ShardedOptimizer(Optimizer):
     @_torch.never_compile
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kw: Any) -> Any:
         """Keeps this rank's part of a state dict in the plain format. All ranks call this."""
-        if self._engine.inner_class.base is None:
+        if self._engine.inner_class.base is None and not self._runs_as_it_is():
             return self._load_shard(state_dict, *args, **kw)
         return super().load_state_dict(state_dict, *args, **kw)
 
@@ -341,7 +359,7 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def join_device(self) -> torch.device:
-        return self._engine.params.devices[0]
+        return listed(self.param_groups)[0].device
 
     @property
     def join_process_group(self) -> Any:
@@ -432,22 +450,26 @@ def _parts(combined: type) -> tuple[type, Any]:
     return vars(combined).get("_made_of", (combined, None))
 
 
-def _combined(front: type, cls: type[Optimizer]) -> Any:
+def _combined(front: type, cls: type[Optimizer], was_plain: bool = False) -> Any:
     """The type of an object that is both one of our ``front`` classes and a ``cls``."""
-    front, _ = _parts(front)
     if issubclass(front, cls) and getattr(front, "_base_cls", None) is cls:
         return front
-    if (front, cls) not in registry.subclasses:
+    front, _ = _parts(front)
+    # Python changes an object's class only to one whose first base has the same layout.
+    anchored = was_plain and any(vars(base).get("__slots__") == () for base in cls.__mro__)
+    if (front, cls, anchored) not in registry.subclasses:
         bases: tuple[type, ...] = (front, cls)
         if (base := torch_base(cls)) is not None:
             narrowing = types.new_class(f"Narrowed{base.__name__}", (_Narrowing, base))
             bases = (front, narrowing) if cls is base else (*bases, narrowing)
+        if anchored:
+            bases = (types.new_class(cls.__name__, (cls,)), *bases)
         name = f"Sharded{cls.__name__}" if front is _ForOneClass else front.__name__
         names = {"_made_of": (front, cls), "_base_cls": cls, "__module__": front.__module__}
         ours = {n: m for n, m in joint_methods(cls).items() if not hasattr(front, n)}
         made = types.new_class(name, bases, exec_body=lambda body: body.update(names, **ours))
-        registry.subclasses[front, cls] = made
-    return registry.subclasses[front, cls]
+        registry.subclasses[front, cls, anchored] = made
+    return registry.subclasses[front, cls, anchored]
 
 
 def sharded(base_cls: type[Optimizer]) -> type[_ForOneClass]:
@@ -459,9 +481,9 @@ def shard_in_place(optimizer: Any, options: Options, front: type = _ForOneClass)
     """Shards the object itself, which others may hold. If that raises, it is as it was."""
     inner_class, attributes = cloned_class(optimizer), dict(vars(optimizer))
     set_class = vars(object)["__class__"].__set__  # `front` may hide the attribute
-    set_class(optimizer, _combined(front, inner_class.cls))
+    set_class(optimizer, _combined(front, inner_class.cls, was_plain=True))
     try:
-        optimizer._start(inner_class, options)
+        optimizer._start(inner_class, options, share_weights=False)
         optimizer._engine.fold(Point.BUILD)
     except BaseException:
         if hasattr(optimizer, "_engine"):

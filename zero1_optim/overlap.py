@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 from . import _torch
 from ._registry import registry
 from ._stand_in import leaves
+from .comm.gather import Gather
 from .layout.parameters import Parameters
-from .update.gather import Gather
 
 _ATTRIBUTES = "grad shape dtype device ndim layout requires_grad is_leaf is_cuda is_cpu is_sparse"
 _READS_NO_DATA = {

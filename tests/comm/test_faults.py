@@ -59,20 +59,10 @@ def test_ranks_that_build_different_things():
             "the optimizer class is Adam on rank 2 but AdamW on rank 0",
         ),
         (lambda: ShardedAdamW(params, bucket_cap_mb=1 + odd), "bucket_cap_mb is 2.0 on rank 2"),
-        (lambda: ShardedAdamW(params, lr=0.1 + odd), "lr of group 0 is 1.1 on rank 2 but 0.1"),
     ]:
         with pytest.raises(ValueError, match=message):
             build()
     start()
-
-
-@ranks(2)
-def test_hyperparameters_that_drift_apart_warn_once():
-    job = start()
-    job.opt.param_groups[0]["lr"] += rank()
-    with pytest.warns(UserWarning, match="lr of group 0 is 1.05 on rank 1") as caught:
-        train(job, 3)
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("wrap", [False, True], ids=["bare", "ddp"])

@@ -3,7 +3,6 @@
 import copy
 import functools
 import gc
-import io
 import time
 from datetime import timedelta
 
@@ -25,7 +24,7 @@ from zero1_optim.comm.link import Link
 on_device = functools.partial(ranks, backend=SIMULATED)
 SETUPS = pytest.mark.parametrize(
     ("wrap", "grad_sync"),
-    [(False, "auto"), (True, "auto"), (True, "reduce_scatter"), (True, "all_reduce")],
+    [(False, "auto"), (True, "auto"), (True, "external"), (True, "all_reduce")],
 )
 
 
@@ -237,7 +236,7 @@ def test_backward_on_several_streams_frees_nothing_early(grad_sync, bucket_cap_m
 def save_alone(job):
     if rank() == 0:
         time.sleep(0.1)  # the peer has run ahead as far as it can
-        return torch.save(job.opt.state_dict(), io.BytesIO())["state"]
+        return copy.deepcopy(job.opt.state_dict()["state"])
 
 
 @pytest.mark.parametrize(

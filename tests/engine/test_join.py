@@ -69,6 +69,7 @@ def test_join_gives_what_ddp_under_join_gives(divide_by_all):
             job.opt.overlap_gather(job.model)
         uneven(job, [job.model, job.opt] if wrap else [job.opt], **options)
         assert_same(job.module.state_dict(), reference.module.state_dict())
+        job.opt.param_groups[0]["lr"] = 0.01  # the schedulers have taken different numbers of steps
         train(job, 1)
         assert_replicated(job.module)
 

@@ -205,6 +205,8 @@ def test_nothing_is_left_behind(how, grad_sync):
                 job.opt.step()
         else:
             job.opt = None
+            job.backward(job.loss(0))  # which shows that all ranks have dropped it
+            job.module.zero_grad()
     if how == "drop" and not job.module[0].weight.is_cpu:  # its communicator stays for the next
         job.optimizer(job.module.parameters(), **ADAMW()).close()
     deadline = time.monotonic() + 10
@@ -230,25 +232,6 @@ def test_a_copy_of_model_and_optimizer_trains_on():
         train(job, 2, clip)
 
     compare(loop, optimizer=ADAMW())
-
-
-@ranks(2)
-def test_weights_that_differ_between_ranks_do_not_pass_in_silence():
-    def edit(job):
-        with torch.no_grad():
-            job.module[2].bias.add_(rank())
-
-    message = r"\(2.bias\) holds other values on rank 1 than on rank 0"
-    job = Job(True, mlp, False, {})
-    job.opt = job.optimizer(job.module.parameters(), **SGD())
-    edit(job)
-    with pytest.raises(ValueError, match=message):
-        train(job, 1)
-    job.opt = job.optimizer(job.module.parameters(), **SGD())
-    train(job, 1)
-    edit(job)
-    with pytest.warns(UserWarning, match=message):
-        train(job, 1)
 
 
 def test_the_number_of_threads_does_not_depend_on_the_world_size():

@@ -1,7 +1,7 @@
 """Training loops as data: a set-up and a list of actions, drawn from a seed, and what runs them.
 
 A `Loop` runs them with DDP and plain optimizers, or with sharded ones, and notes all that it reads.
-It tracks enough to leave out whatever would make DDP's replicas drift apart, or DDP raise. So any
+It tracks enough to leave out whatever would make DDP raise, or an accelerator find too late. So any
 list of actions is a valid loop, and a failing one can be shrunk.
 """
 
@@ -41,6 +41,7 @@ class Setup:
     bucket_view: bool = False
     late_covered: bool = False  # whether DDP averages the last parameters before they join
     overlap: bool = False
+    own: bool = False  # whether an optimizer has a tensor of each rank's own, beside a wrapper
     metered: bool = False  # counts bytes, between barriers that would hide a race
 
 
@@ -80,6 +81,7 @@ def draw(seed):
         bucket_view=pick([False, False, True]),
         late_covered=bool(wrap) and pick([False, False, False, True]),
         overlap=pick([False, False, False, True]),
+        own=bool(wrap) and pick([False, False, True]),
         metered=metered,
     )
     # Each loop does without some kinds of action, so that it has more of the others.
@@ -170,7 +172,7 @@ STATE_WRITES = {  # each returns what the entry is to hold
 class Loop:
     def __init__(self, setup, sharded, folder=None):
         self.setup, self.sharded, self.folder = setup, sharded, folder
-        self.seen, self.sent = [], []
+        self.seen, self.sent, self.fetches = [], [], 0
         torch.manual_seed(0)
         self.module = Chain(Term(shape, i == 2) for i, shape in enumerate(setup.shapes))
         self.params = [term.weight for term in self.module]
@@ -191,7 +193,11 @@ class Loop:
 
         self.model = self.wrap() if setup.wrap == "before" or not sharded else self.module
         count = setup.optimizers
-        self.optimizers = [self.build([self.params[i : COUNT - 2 : count]]) for i in range(count)]
+        self.own = torch.full((3,), 1.0 + rank() / 4, requires_grad=setup.own)
+        self.diverged = False  # whether the replicas may differ
+        held = [self.params[i : COUNT - 2 : count] for i in range(count)]
+        held[0] += [self.own] * setup.own
+        self.optimizers = [self.build([params]) for params in held]
         if sharded and setup.wrap == "after":
             self.model = self.wrap()
 
@@ -230,7 +236,7 @@ class Loop:
     def mode(self):
         """Who averages the large gradient, on the sharded side."""
         mode = self.setup.options["grad_sync"]
-        if self.setup.wrap and (mode in ("auto", "external") or self.covered - self.held):
+        if self.setup.wrap and (mode == "external" or self.covered - self.held):
             return "ddp"
         return "reduce_scatter" if mode == "auto" else mode
 
@@ -244,8 +250,11 @@ class Loop:
     def sends(self, *kinds):
         """Notes the bytes that this rank sends inside, and what the optimizer may spend them on."""
         start = self.sent_so_far()
+        if self.fetches > 1 and "reduce_scatter" in kinds:  # which may have become a habit
+            kinds += ("fetch",)
+        self.fetches += "fetch" in kinds
         yield
-        if self.setup.metered:
+        if self.setup.metered and not self.diverged:
             self.sent.append((self.position, kinds, self.sent_so_far() - start))
 
     def sent_so_far(self):
@@ -270,7 +279,7 @@ class Loop:
         order = sorted(used | {0})
         random.Random(seed + rank() * (how == "own order")).shuffle(order)
         x = torch.tensor(seed / 100 + rank(), requires_grad=how == "recompute")
-        loss = self.model(x, order, how == "recompute")
+        loss = self.model(x, order, how == "recompute") * self.own.mean()
         self.see(loss.detach())
         return loss, set(order) & self.trainable()
 
@@ -292,7 +301,8 @@ class Loop:
             if how == "twice":
                 loss = loss + self.loss(used, seed + 1, how)[0]
             loss.backward()
-        if not self.sharded or self.setup.options["grad_sync"] == "external":
+        left_to_ddp = self.diverged and self.setup.wrap  # which does not average the others
+        if not self.sharded or self.setup.options["grad_sync"] == "external" or left_to_ddp:
             by_ddp = self.covered if self.model is not self.module else set()
             if rest := sorted(self.held - by_ddp):
                 average_by_hand(self.params[i] for i in rest)
@@ -306,7 +316,7 @@ class Loop:
             who = None
         if self.model is self.module:
             by = "optimizer"
-        elif not self.sharded or (by == "optimizer" and self.mode == "ddp"):
+        elif not self.sharded or (by == "optimizer" and (self.mode == "ddp" or self.diverged)):
             by = "wrapper"
         with self.sends(*["fetch"] * self.spread), contextlib.ExitStack() as stack:
             if by in ("wrapper", "both"):
@@ -333,15 +343,12 @@ class Loop:
 
     @action(0.5, closure=[False, False, False, True])
     def step(self, closure=False):
-        external = self.setup.options["grad_sync"] == "external"
-        if self.edited or (self.local and external):
+        if self.edited or self.local:
             self.backward()
         elif closure:
             self.optimizers[0].step(self.backward)
             self.fresh = False
-        if self.local & self.held and not self.sharded:  # as a sharded step() does
-            average_by_hand(self.params[i] for i in sorted(self.held))
-        late = [self.mode] * bool(self.local or not self.fresh)
+        late = [self.mode] * (not self.fresh)
         # A new optimizer wakes DDP's reducer, which may then hold the gradients in its buckets.
         in_buckets = self.setup.bucket_view and not self.fresh
         whole = self.aliased or (0, "post") in self.hooks or in_buckets
@@ -349,10 +356,34 @@ class Loop:
         with self.sends("gather", *late, *["fetch"] * fetches):
             for optimizer in self.optimizers:
                 optimizer.step()
-        self.local -= self.held
         self.fresh = False
         if late:
             self.spread = self.by_step = True
+
+    @action(0.4, how=["local step", "rate", "weights", "state", "data", "gradient"], seed=SEEDS)
+    def diverge(self, how="rate", seed=0):
+        """Gives the last rank another replica, and steps."""
+        odd, first, large = rank() == size() - 1, self.optimizers[0], self.params[0]
+        by_ddp = self.setup.wrap or self.setup.options["grad_sync"] != "external"
+        if not large.is_cpu and (how in ("data", "gradient", "weights") or not by_ddp):
+            return
+        self.backward(seed)
+        self.diverged = True
+        if how == "local step":
+            self.local_backward(seed + 1)
+        elif how == "rate" and odd:
+            first.param_groups[0]["lr"] *= 0.5
+        elif how in ("weights", "data") and odd:
+            with torch.no_grad():
+                (large.data if how == "data" else large).mul_(0.5)
+        elif how == "state" and odd:
+            edit_entry(first, large, "scale", self.setup.cls)
+        elif how == "gradient" and odd:
+            large.grad.mul_(3)
+        for optimizer in self.optimizers:
+            optimizer.step()
+        self.backward(seed)
+        self.zero()
 
     @action(1, seed=SEEDS, who=WHO, with_grad=BOOL)
     def evaluate(self, seed=0, who=None, with_grad=False):
@@ -458,7 +489,7 @@ class Loop:
     @action(1, who=WHO)
     def read_weights(self, who=None):
         if here(who):
-            self.see(copy.deepcopy(self.module.state_dict()))
+            self.see(copy.deepcopy([self.module.state_dict(), self.own.detach()]))
 
     @action(1, bits=SOME, through_data=BOOL)
     def write_weights(self, bits=ALL, through_data=False):
@@ -521,7 +552,8 @@ class Loop:
 
     @action(1, to_disk=[False, False, False, True])
     def save(self, to_disk=False):
-        if to_disk and self.sharded:
+        self.saved_own = self.own.detach().clone()
+        if to_disk and self.sharded and not self.diverged:
             self.saved = [f"{self.folder}/{number}" for number in range(len(self.optimizers))]
             for path, optimizer in zip(self.saved, self.optimizers):
                 save_checkpoint(path, self.model, optimizer)
@@ -538,9 +570,12 @@ class Loop:
         elif self.saved:
             for owner, saved in zip([self.module, *self.optimizers], copy.deepcopy(self.saved)):
                 owner.load_state_dict(saved)
+            self.own.data.copy_(self.saved_own)
 
     @action(0.7, partition=["elements", "tensors"], close_first=BOOL)
     def replace_optimizer(self, partition="tensors", close_first=False):
+        if self.diverged:  # it would start from the first rank's weights
+            return
         old, self.kept_entries = self.optimizers[0], []
         saved, groups = copy.deepcopy(old.state_dict()), [g["params"] for g in old.param_groups]
         close = old.close if self.sharded else lambda: None

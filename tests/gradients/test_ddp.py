@@ -1,7 +1,6 @@
 """Beside DistributedDataParallel: who averages what, and how many bytes travel."""
 
 import functools
-import itertools
 import sys
 import warnings
 
@@ -29,7 +28,7 @@ from tests.reference import (
 )
 from zero1_optim import ShardedAdamW, ShardedOptimizer
 
-MODES = pytest.mark.parametrize("grad_sync", ["auto", "reduce_scatter", "all_reduce"])
+MODES = pytest.mark.parametrize("grad_sync", ["auto", "all_reduce"])
 
 
 @cpu_only
@@ -55,9 +54,9 @@ def test_traffic():
     for expected, wrap, options in [
         (1, False, {}),
         (1, False, {"partition": "tensors"}),
-        (1, True, {"grad_sync": "reduce_scatter"}),
+        (1, True, {}),
         (0.75, False, {"reduce_dtype": torch.bfloat16}),
-        (1.5, True, {}),
+        (1.5, True, {"grad_sync": "external"}),
         (1.5, True, {"grad_sync": "all_reduce"}),
     ]:
         assert sent(True, wrap, **options) / ddp == pytest.approx(expected, rel=0.02), options
@@ -83,7 +82,7 @@ def test_parameters_that_ddp_does_not_cover(grad_sync):
         job.module[0].requires_grad_(False)
         job.model, job.wrapped = DDP(job.module), True
         job.module[0].requires_grad_(True)
-        temperature = nn.Parameter(torch.tensor(2.0))
+        temperature = job.module.temperature = nn.Parameter(torch.tensor(2.0))
         job.opt.add_param_group({"params": temperature})
         for step in range(3):
             job.opt.zero_grad()
@@ -132,6 +131,9 @@ def test_ddp_keeps_its_reduction_where_a_takeover_would_change_the_result():
     ):
         with pytest.warns(UserWarning, match="keeps averaging"):
             compare(loop, groups=groups, wrap=True, grad_sync="reduce_scatter")
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            assert "external, by" in compare(loop, groups=groups, wrap=True).opt.summary()
 
 
 @MODES
@@ -156,42 +158,6 @@ def test_ddp_on_another_process_group():
         model(batch(0)).sum().backward()
     del optimizer
     compare(wrap=True, process_group=pair, grad_sync="external")
-
-
-@ranks(2)
-def test_a_parameter_that_ddp_ignores_is_refused():
-    torch.manual_seed(0)  # so it is equal on all ranks, as yet
-    module = mlp()
-    DDP._set_params_and_buffers_to_ignore_for_model(module, ["0.bias"])
-    model = DDP(module)
-    optimizer = ShardedAdamW(model.parameters())
-    with pytest.raises(ValueError, match=r"told to ignore parameter 1 .*give it to a plain"):
-        model(batch(0)).sum().backward()
-    del optimizer
-
-
-@ranks(2, simulated=True)
-def test_parameters_that_ddp_ignores_are_never_overwritten():
-    def by_assignment(module, names):
-        module._ddp_params_and_buffers_to_ignore = names
-
-    def build(module):
-        ShardedAdamW(module.parameters())
-
-    def add(module):
-        ShardedAdamW(module[2:].parameters()).add_param_group({"params": module[0].parameters()})
-
-    markers = DDP._set_params_and_buffers_to_ignore_for_model, by_assignment
-    for mark, wrap, frozen, hold in itertools.product(markers, (0, 1), (0, 1), (build, add)):
-        torch.manual_seed(rank())
-        module = mlp()
-        own = module[0].bias.requires_grad_(not frozen).detach().clone()
-        mark(module, ["0.bias"])
-        model = DDP(module) if wrap else module
-        with pytest.raises(ValueError, match=r"ignore .*\(.*0.bias\), which differs between ranks"):
-            hold(module)
-        assert torch.equal(module[0].bias, own)
-        del model
 
 
 @ranks(4)

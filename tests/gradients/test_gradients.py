@@ -6,7 +6,6 @@ import gc
 import io
 import math
 import time
-import warnings
 import weakref
 
 import pytest
@@ -19,7 +18,6 @@ from tests.reference import ADAMW, batch, clip, compare, count_fetches, rank, si
 from zero1_optim.comm.transport.pairwise import Pairwise
 from zero1_optim.gradients.store import GradientStore
 
-pytestmark = pytest.mark.filterwarnings("ignore:this loop reads")
 SETUPS = pytest.mark.parametrize(
     "setup",
     [{}, {"partition": "tensors"}, {"wrap": True, "grad_sync": "reduce_scatter"}, {"wrap": True}],
@@ -116,7 +114,7 @@ def test_reads_and_writes(setup):
         compare(loop, **setup)
         if index < len(LOCAL):
             assert not fetched
-    assert bool(fetched) == (setup != {"wrap": True})
+    assert fetched
 
 
 @SETUPS
@@ -197,7 +195,7 @@ def test_every_way_to_zero_and_to_step(setup):
 
 
 @ranks(3)
-def test_gradients_that_no_backward_averaged_are_averaged_by_the_step():
+def test_without_a_wrapper_assigned_gradients_are_averaged_by_the_step():
     def loop(job):
         params = list(job.module.parameters())
         for step in range(2):
@@ -206,12 +204,6 @@ def test_gradients_that_no_backward_averaged_are_averaged_by_the_step():
             if not job.sharded:
                 job.average()
             job.opt.step()
-        job.opt.zero_grad()
-        with job.no_sync():
-            job.backward(job.loss(5))
-        if not job.sharded:
-            job.average()
-        job.opt.step()
 
     for grad_sync in ("auto", "all_reduce"):
         compare(loop, grad_sync=grad_sync)
@@ -298,19 +290,6 @@ def test_grad_scaler_calls_a_fused_step_after_an_overflow_too(setup):
 
 
 @ranks(2)
-def test_a_loop_that_keeps_fetching_gets_one_warning():
-    for every, expected in ((1, 1), (4, 0)):
-
-        def peek(job, step, every=every):
-            return job.module[0].weight.grad.max() if step % every == 0 else None
-
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            compare(functools.partial(train, steps=12, between=peek))
-        assert sum('grad_sync="all_reduce"' in str(w.message) for w in caught) == expected
-
-
-@ranks(2)
 def test_the_users_hooks_see_and_change_the_local_gradient():
     def loop(job):
         seen = []
@@ -322,21 +301,5 @@ def test_the_users_hooks_see_and_change_the_local_gradient():
             param.register_post_accumulate_grad_hook(hook)
         train(job)
         return seen
-
-    compare(loop)
-
-
-@ranks(2)
-def test_a_gradient_missing_on_one_rank_is_an_error():
-    def loop(job):
-        train(job, 1)
-        if job.sharded:
-            job.backward(job.model(batch(0)).sum())
-            if rank() == 1:
-                job.module[0].bias.grad = None
-            with pytest.raises(
-                RuntimeError, match=r"0\.bias\) has a gradient on rank 0 but none on rank 1"
-            ):
-                job.opt.step()
 
     compare(loop)

@@ -16,6 +16,7 @@ from torch import nn
 from tests.gradients.loops import Loop, draw
 from tests.harness import ranks
 from tests.reference import ADAMW, SGD, assert_same, clip, compare, generator, rank, size
+from zero1_optim import NotShardedWarning
 
 SHAPES = st.lists(st.lists(st.integers(0, 14), max_size=3), max_size=5).map(lambda s: [*s, [9, 8]])
 OPTIONS = st.fixed_dictionaries(
@@ -72,7 +73,7 @@ def test_random_shapes_groups_and_buckets():
 
 
 TOLERANCE = 2e-5
-EXPECTED_WARNINGS = re.compile(r"this loop reads|keeps averaging|step\(\) is averaging")
+EXPECTED_WARNINGS = re.compile(r"keeps averaging|leaves 1 of its tensors|stays whole")
 
 
 def from_all(value):
@@ -124,7 +125,8 @@ def difference(setup, actions, folder):
                 assert_same(ours, theirs, TOLERANCE, f"on rank {rank()}, action {position} read")
         assert len(loop.seen) == len(plain.seen), "a hook ran more or less often"
         for warning in caught:
-            assert EXPECTED_WARNINGS.search(str(warning.message)), warning.message
+            left = loop.diverged and warning.category is NotShardedWarning
+            assert left or EXPECTED_WARNINGS.search(str(warning.message)), warning.message
     except AssertionError as error:
         problem = str(error)
     return next(filter(None, from_all(problem)), None)

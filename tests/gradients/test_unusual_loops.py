@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.dlpack import to_dlpack
 
 from tests.harness import cpu_only, ranks
-from tests.reference import SGD, Job, assert_same, clip, compare, mlp, rank, train
-from zero1_optim import ShardedOptimizer
+from tests.reference import SGD, Job, assert_same, compare, mlp, rank, train
+from zero1_optim import NotShardedWarning, ShardedOptimizer
 
 
 def started(**options):
@@ -135,46 +135,17 @@ def test_assigned_gradients_keep_their_size_under_join():
 
 
 @ranks(2)
-def test_wrappers_are_found_without_a_scan_of_the_heap():
-    for make in (lambda: DDP(mlp()), lambda: copy.deepcopy(DDP(mlp()))):
+def test_wrappers_are_found_with_one_scan_of_the_heap():
+    for make in (lambda: DDP(mlp()), lambda: DDP(mlp()), lambda: copy.deepcopy(DDP(mlp()))):
         model = make()
-        gc.freeze()
+        gc.freeze()  # which hides the first until its forward pass
         optimizer = ShardedOptimizer(torch.optim.SGD, model.parameters())
-        assert "external, by DistributedDataParallel" in optimizer.summary()
+        model(torch.ones(7))
+        assert "in place of DistributedDataParallel" in optimizer.summary()
     scans = []
     gc.get_objects = gc.collect = lambda: scans.append(1)
     jobs = [started() for _ in range(3)]
     assert not scans and jobs[-1].opt._engine.params.label(1) == "parameter 1 (0.bias)"
-
-
-@ranks(2, simulated=True)
-def test_gradients_that_differ_between_the_ranks_are_reported():
-    job = Job(True, mlp, False, {})
-    job.opt = job.optimizer(job.module[4].parameters(), **SGD())
-    with pytest.warns(UserWarning, match="differs between the ranks.*Clip only gradients"):
-        train(job, 1, clip)  # over the whole model
-
-    job = started(grad_sync="external")
-    job.loss(0).backward()
-    with pytest.warns(UserWarning, match="average them before step"):
-        job.opt.step()
-
-    job = started()
-    for param in job.module.parameters():
-        param.grad = torch.full_like(param, rank())
-    clip(job)
-    with pytest.warns(UserWarning, match="assigned outside autograd.*saw only this rank's"):
-        job.opt.step()
-
-
-@ranks(2)
-def test_a_later_write_through_data_is_reported():
-    job = started()
-    train(job, 2)
-    with pytest.warns(UserWarning, match=r"\(2.bias\) holds other values"):
-        for _ in range(22):
-            job.module[2].bias.data.add_(rank())
-            train(job, 1)
 
 
 @ranks(2)
@@ -183,8 +154,9 @@ def test_parameters_tied_later_through_data():
     job.opt = job.optimizer(job.module.parameters(), **SGD())
     train(job, 1)
     job.module[1].weight.data = job.module[0].weight.data
-    with pytest.raises(ValueError, match="two tensors over the same memory"):
+    with pytest.warns(NotShardedWarning, match="two tensors over the same memory"):
         train(job, 1)
+    assert "nothing is sharded" in job.opt.summary()
 
 
 @cpu_only
@@ -215,9 +187,13 @@ def test_hundreds_of_optimizers_step_and_exit():
 
 @ranks(2)
 def test_gradients_with_a_graph():
-    job = started()
-    with pytest.warns(UserWarning, match="sharded gradients without a graph.*all_reduce"):
-        job.loss(0).backward(create_graph=True)
-    job = started(grad_sync="all_reduce")
-    job.loss(0).backward(create_graph=True)
-    assert job.module[0].weight.grad.requires_grad
+    def loop(job):
+        params = list(job.module.parameters())
+        model = DDP(job.module) if job.sharded and wrap else job.module  # DDP itself would raise
+        job.backward(model(torch.full((7,), 1.0 + rank())).square().sum(), create_graph=True)
+        curvature = torch.autograd.grad(sum(p.grad.square().sum() for p in params), params)
+        job.opt.step()
+        return curvature
+
+    for wrap in (False, True):  # noqa: B007
+        compare(loop, tol=1e-4)

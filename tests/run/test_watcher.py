@@ -308,7 +308,7 @@ def because(reason):
     return mark
 
 
-@because("LBFGS cannot be sharded")
+@because("LBFGS goes on as the plain optimizer")
 def lbfgs_after_adamw():
     model = DDP(mlp())
     train(model, earlier := adamw(model.parameters()))
@@ -324,13 +324,13 @@ def lbfgs_after_adamw():
     return outcome(model)
 
 
-@because("a tensor of shape (3,) that no DistributedDataParallel wrapper covers")
+@because("shape (3,), as no DistributedDataParallel wrapper")
 def a_tensor_outside():
     model = DDP(mlp())
     return train(model, adamw([*model.parameters(), torch.zeros(3, requires_grad=True)]))
 
 
-@because("a tensor of shape (2,)")
+@because("shape (2,)")
 def reset_with_a_tensor_outside():
     model = DDP(mlp())
     train(model, optimizer := adamw(model.parameters()))
@@ -340,7 +340,7 @@ def reset_with_a_tensor_outside():
     return [values, own], sharded
 
 
-@because("a tensor of shape (37,)")
+@because("shape (37,)")
 def an_ignored_parameter():
     model = mlp()
     DDP._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
@@ -386,7 +386,7 @@ def uneven_inputs():
     return outcome(model, optimizer)
 
 
-@because("post-local SGD")
+@because("no backward pass has averaged")
 def post_local_sgd():
     model = DDP(mlp())
     state = local_sgd.PostLocalSGDState(None, dist.new_subgroups(1)[0], start_localSGD_iter=1)
@@ -429,17 +429,18 @@ def test_what_cannot_be_sharded_stays_plain_with_one_warning():
         a_tensor_outside,
         reset_with_a_tensor_outside,
         an_ignored_parameter,
-        from_a_set,
         different_rates,
-        uneven_inputs,
         post_local_sgd,
+        from_a_set,
+        uneven_inputs,
         sharded_by_others,
         no_wrapper,
         an_optimizer_on_one_rank,
     ]
     for loop, sharded, warned in both_ways(loops):
-        assert not any(sharded)
-        assert len(warned) == bool(loop.reason and rank() == 0), warned
+        by_optimizer = loop in loops[:6]  # which tells every rank
+        assert by_optimizer or not any(sharded)
+        assert len(warned) == bool(loop.reason and (by_optimizer or rank() == 0)), warned
         assert all(loop.reason in text for text in warned), warned
 
 
@@ -473,7 +474,6 @@ def fully_sharded():
     "loop, line",
     [
         (no_wrapper, "nothing so far: no DistributedDataParallel wrapper covers"),
-        (a_tensor_outside, "nothing so far: AdamW stays plain, as it also holds"),
         (one_of_ours, "nothing so far: the script builds a ShardedOptimizer itself"),
         (two_optimizers_in_one_wrapper, "; and SGD (1,192 parameters) over 2 ranks"),
         pytest.param(fully_sharded, "FSDP and DeepSpeed are left alone", marks=pytest.mark.slow),
@@ -577,9 +577,14 @@ def test_lightnings_manual_optimization():
 
 
 @ranks(2)
-def test_a_new_group_that_ddp_does_not_cover_warns():
-    watcher.start({}, None)
-    model = DDP(mlp())
-    train(model, optimizer := adamw(model.parameters()))
-    with pytest.warns(UserWarning, match="first rank's values.*optimizer of their own"):
-        optimizer.add_param_group({"params": nn.Parameter(torch.ones(3) * rank())})
+def test_a_new_group_that_ddp_does_not_cover_stays_each_ranks_own():
+    def loop():
+        model, own = DDP(mlp()), nn.Parameter(torch.ones(3) * rank())
+        train(model, optimizer := adamw(model.parameters()))
+        optimizer.add_param_group({"params": own})
+        own.square().sum().backward()
+        values, sharded = train(model, optimizer)
+        return [values, own], sharded
+
+    ((_, sharded, warned),) = both_ways([loop])
+    assert all(sharded) and ["leaves 1 of its tensors" in text for text in warned] == [True]

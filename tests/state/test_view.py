@@ -227,6 +227,8 @@ def test_state_outlives_its_place_in_the_groups_and_a_cast():
         job.opt.param_groups = groups
         job.module.zero_grad()
         job.module.half().float()
+        torch.manual_seed(1)
+        job.module.load_state_dict(mlp().state_dict())  # as the two sides may round apart
         train(job, 2)
 
     def groups(model):

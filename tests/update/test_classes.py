@@ -10,7 +10,7 @@ from torch import nn
 
 import zero1_optim
 from tests.harness import ranks
-from tests.reference import SGD, compare, mlp, rank, train
+from tests.reference import SGD, compare, mlp, obstacle, rank, train
 from zero1_optim import ShardedAdamW, ShardedOptimizer, sharded
 
 
@@ -102,9 +102,10 @@ def test_other_packages_classes():
 
 
 @pytest.mark.parametrize("cls", [torch.optim.LBFGS, Modelwide, Signs, Sharpness])
-def test_classes_that_need_the_whole_model_are_refused(cls):
-    with pytest.raises(ValueError, match=f"{cls.__name__} cannot be sharded.*plain optimizer"):
-        ShardedOptimizer(cls, mlp().parameters())
+def test_classes_that_need_the_whole_model_stay_plain(cls):
+    assert "whole model" in obstacle(cls)
+    with pytest.raises(ValueError, match=f"{cls.__name__} cannot be sharded"):
+        ShardedOptimizer(cls, mlp().parameters(), master_dtype=torch.float64)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,6 @@ def test_the_probe_accepts_noise_and_leaves_the_generators_alone():
         ({"reduce_dtype": torch.bfloat16, "grad_sync": "external"}, "has no effect"),
         ({"timeout": 30}, "timeout must be a positive datetime.timedelta"),
         ({"process_group": [0, 1]}, "process_group must be a ProcessGroup"),
-        ({"differentiable": True}, "AdamW with differentiable=True cannot be sharded"),
         ({"lr": -1}, "Invalid learning rate"),
     ],
 )
@@ -155,15 +155,16 @@ def test_bad_arguments():
     with pytest.raises(TypeError, match="run a lazy module once"):
         ShardedAdamW(nn.LazyLinear(3).parameters())
     optimizer = ShardedAdamW(params[:2])
-    with pytest.raises(ValueError, match="differentiable=True"):
-        optimizer.add_param_group({"params": params[2:], "differentiable": True})
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        optimizer.add_param_group({"params": params[1:]})
     assert len(optimizer.param_groups) == 1
+    assert "differentiable=True" in obstacle(torch.optim.AdamW, differentiable=True)
 
 
 @ranks(2)
 def test_parameters_that_cannot_be_sharded():
     memory = torch.ones(4)
-    with pytest.raises(ValueError, match="two tensors over the same memory"):
+    with pytest.warns(UserWarning, match="two tensors over the same memory"):
         ShardedAdamW([nn.Parameter(memory), nn.Parameter(memory)])
 
 

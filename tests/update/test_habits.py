@@ -430,7 +430,7 @@ def test_weights_that_are_swapped_with_state():
 @ranks(2)
 def test_what_the_probe_finds():
     for cls, reason in (
-        (Clipping, "whole model.*Pass max_norm=None"),
+        (Clipping, "whole model.*pass max_norm=None"),
         (ClippingInOneMode, "whole model"),
         (WeaklyCoupled, "whole model"),
         (ByDepth, "position in the list"),
@@ -438,7 +438,7 @@ def test_what_the_probe_finds():
         (Delegating, "state outside optimizer.state"),
         (SecondOrder, "differentiates the gradients"),
     ):
-        with pytest.raises(ValueError, match=f"{cls.__name__} cannot be sharded.*{reason}"):
+        with pytest.warns(UserWarning, match=f"{cls.__name__} goes on as the plain.*{reason}"):
             ShardedOptimizer(cls, mlp().parameters())
     compare(optimizer={"cls": Clipping, "max_norm": None})
 

@@ -143,7 +143,7 @@ def test_every_class_is_equal_or_says_why_not(trials, equal):
 @ranks(3)
 def test_sums_over_other_ranks_are_refused():
     prodigy, pair = load("prodigyopt").Prodigy, dist.new_group([0, 1])
-    with pytest.raises(ValueError, match="cannot be sharded.*Pass fsdp_in_use=True"):
+    with pytest.warns(UserWarning, match="as the plain optimizer.*pass fsdp_in_use=True"):
         ShardedOptimizer(prodigy, mlp().parameters())
     refusal = "over all 3 ranks of the job, but its state is divided among"
     with pytest.raises(ValueError, match=refusal):

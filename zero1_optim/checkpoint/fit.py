@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from ..engine.engine import Engine
+from ..layout.parameters import Parameters
 from .manifest import Manifest, describe_class
 from .weights import Weights, is_outside
 
@@ -29,8 +30,10 @@ def shape_mismatch(name: str, saved: list[int] | None, here: list[int] | None) -
     )
 
 
-def match_parameters(manifest: Manifest, engine: Engine, weights: Weights) -> dict[int, int]:
-    """For each saved parameter, its number in this optimizer. The model must have been checked."""
+def match_parameters(
+    manifest: Manifest, engine: Engine, params: Parameters, weights: Weights
+) -> dict[int, int]:
+    """For each saved parameter, its number in ``params``. The model must have been checked."""
     if manifest.optimizer != describe_class(engine):
         raise ValueError(
             f"the checkpoint is of {manifest.optimizer} but the optimizer is "
@@ -47,7 +50,7 @@ def match_parameters(manifest: Manifest, engine: Engine, weights: Weights) -> di
             )
     _check_names([saved.name for saved in manifest.parameters], numbers, "optimizer", remedy)
     for saved in manifest.parameters:
-        group = engine.params.group_of[numbers[saved.name]]
+        group = params.group_of[numbers[saved.name]]
         if saved.group != group:
             raise ValueError(
                 f"{saved.name} is in group {saved.group} in the checkpoint but in group {group} "

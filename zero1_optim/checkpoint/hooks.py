@@ -31,6 +31,7 @@ def divided_state_dict(ranks: Ranks) -> Divided:
 
 def takes_part_in_loading(optimizer: ShardedOptimizer) -> bool:
     hooked = any(_torch.optimizer_hooks(optimizer, event) for event in _LOADING)
+    hooked |= optimizer._runs_as_it_is()
     return hooked or any(map(optimizer._overrides, ("load_state_dict", "__setstate__")))
 
 

@@ -106,13 +106,18 @@ def _load(ranks: Ranks, root: Path, manifest: Manifest, model: nn.Module) -> Any
     saved = Saved(root, manifest, ranks.rank if manifest.world_size == ranks.size else 0)
 
     def check() -> tuple[Weights, dict[int, int]]:
-        weights = Weights(model, engine.params)
+        weights = Weights(model, ranks.params)
         fit.check_model(manifest, weights)
-        return weights, fit.match_parameters(manifest, engine, weights)
+        return weights, fit.match_parameters(manifest, engine, ranks.params, weights)
 
     weights, numbers = ranks.each(check)
     ranks.each(lambda: saved.verify(ranks.rank, ranks.size))
-    header, parts, same_dtype = ranks.each(lambda: saved.optimizer(engine, numbers))
+    own = {numbers[was] for was in manifest.per_rank or ()}
+    if manifest.world_size == ranks.size and own - {*ranks.unsharded()}:
+        engine.leave_sharding(
+            "the checkpoint has another state for each rank, as the run that saved it was unsharded"
+        )
+    header, parts, same_dtype = ranks.each(lambda: saved.optimizer(engine, ranks.params, numbers))
     extra, others = ranks.each(lambda: saved.stage_rest(weights))
     # The state goes first, as that frees the old one.
     if hooks.takes_part_in_loading(ranks.optimizer):

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..engine.engine import Engine
+from ..layout.parameters import Parameters
 from ..layout.plan import Bucket, Plan, Span
 
 FORMAT = "zero1_optim checkpoint"
-VERSION = 2  # a manifest that needs none of its fields is written as version 1
+VERSION = 3  # a manifest is written as the lowest version that has its fields
 FILE_NAME = "manifest.json"
 COPY_NAME = "manifest-copy.json"  # in the data folder
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{32}")
@@ -59,6 +60,8 @@ class Manifest:
     # From version 2 on.
     owners: list[int] | None = None  # the rank that wrote each shard, unless that is its number
     slices: int | None = None  # under tensor parallelism, the data is this many checkpoints
+    # From version 3 on.
+    per_rank: list[int] | None = None  # parameters of which each rank wrote a whole state
     # In any version, as a reader can do without them.
     replaces: list[str] | None = None  # the data folders of earlier checkpoints at this path
     modules: bool | None = None  # whether the first rank's weights include the modules' versions
@@ -74,7 +77,8 @@ class Manifest:
         return Plan(self.world_size, numels, tuple(buckets), ())
 
     def encode(self) -> bytes:
-        body = {"format": FORMAT, "version": VERSION if self.owners or self.slices else 1}
+        version = 3 if self.per_rank else 2 if self.owners or self.slices else 1
+        body = {"format": FORMAT, "version": version}
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         body.update({name: _plain(value) for name, value in fields.items() if value is not None})
         return json.dumps(body | {"sha256": _checksum(body)}).encode() + b"\n"
@@ -108,6 +112,7 @@ class Manifest:
                 [{name: File(**fields) for name, fields in own.items()} for own in body["files"]],
                 body.get("owners"),
                 body.get("slices"),
+                body.get("per_rank"),
                 body.get("replaces"),
                 body.get("modules"),
             )
@@ -147,18 +152,19 @@ def describe_class(engine: Engine) -> str:
     return prefix + engine.inner_class.name
 
 
-def describe_parameters(engine: Engine, names: list[str]) -> list[Parameter]:
-    params, plan = engine.params, engine.layout.plan
-    return [
-        Parameter(
-            name,
-            list(params.shapes[number]),
-            params.group_of[number],
-            str(engine.local.state_dtype(number)),
-            [[s.start, s.stop, s.offset, b.shard_numel, b.owner] for b, s in plan.spans[number]],
-        )
-        for number, name in enumerate(names)
-    ]
+def describe_parameters(engine: Engine, params: Parameters, names: list[str]) -> list[Parameter]:
+    """``params`` are all of the optimizer's. One that is left out belongs to the first rank."""
+    described = []
+    for at, (param, name) in enumerate(zip(params.tensors, names)):
+        number, numel = engine.params.numbers.get(id(param)), params.shapes[at].numel()
+        dtype = param.dtype
+        ranges: list[list[Any]] = [[0, numel, 0, numel, 0]]
+        if number is not None:
+            dtype, spans = engine.local.state_dtype(number), engine.layout.plan.spans[number]
+            ranges = [[s.start, s.stop, s.offset, b.shard_numel, b.owner] for b, s in spans]
+        shape = list(params.shapes[at])
+        described.append(Parameter(name, shape, params.group_of[at], str(dtype), ranges))
+    return described
 
 
 def _plain(value: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 from ..comm.gate import Point
 from ..comm.monitor import name_ranks
 from ..comm.star import Star
+from ..layout.parameters import Parameters
 from ..layout.topology import Topology
 from ..optimizer import ShardedOptimizer
 
@@ -28,10 +29,17 @@ class Ranks:
             )
         self.optimizer, self.engine, self._point = optimizer, optimizer._engine, point
         self.engine.meet(point)
+        self.params = Parameters(self.engine.groups)  # with those that are left out
         self._channel = self.engine.channel
         channel = self._channel
         self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
         self.topology = channel.topology if channel else Topology.flat(0, 1)
+
+    def unsharded(self) -> list[int]:
+        """The numbers of the parameters of which each of several ranks has a whole state."""
+        sharded = self.engine.params.numbers if self.engine.sharers else {}
+        keys = self.params.numbers.items() if self.size > 1 else ()
+        return [number for key, number in keys if key not in sharded]
 
     def name(self, rank: int) -> str:
         return self._channel.monitor.name([rank]) if self._channel else name_ranks([rank])

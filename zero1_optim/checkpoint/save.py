@@ -14,7 +14,9 @@ from ..comm.gate import Point
 from ..engine.background_save import BackgroundSave, wait_for_save
 from ..engine.interruptions import check_planned
 from ..optimizer import ShardedOptimizer
+from ..state.edits import fingerprint
 from ..state.state_dicts import Divided
+from ..update.updater import State
 from . import folder, state
 from .hooks import divided_state_dict
 from .hyperparameters import check_same_hyperparameters
@@ -99,9 +101,10 @@ def _save(
     from . import store  # torch.distributed.checkpoint is slow to import
 
     engine, owners = ranks.engine, list(ranks.topology.groups[0])
-    weights = ranks.each(lambda: Weights(model, engine.params))
+    weights = ranks.each(lambda: Weights(model, ranks.params))
     divided = divided_state_dict(ranks)
-    own = ranks.each(lambda: _own_values(divided, weights, extra, ranks.topology.is_original))
+    entries, per_rank = _own_entries(ranks, divided)
+    own = ranks.each(lambda: _own_values(divided.header, entries, weights, extra))
     writers = _choose_writers(ranks, weights)
     own |= {f"weights/{n}": weights.values[n] for n, rank in writers.items() if rank is None}
     share = {name: weights.values[name] for name, rank in writers.items() if rank == ranks.rank}
@@ -114,10 +117,11 @@ def _save(
         data.name,
         ranks.size,
         describe_class(engine),
-        describe_parameters(engine, weights.param_names) if ranks.rank == 0 else [],
+        describe_parameters(engine, ranks.params, weights.param_names) if ranks.rank == 0 else [],
         {n: Weight(weights.shape(n), s, writers[s]) for n, s in weights.stored_as.items()},
         files=[],
         owners=None if owners == list(range(len(owners))) else owners,
+        per_rank=per_rank or None,
         modules=True,
     )
     parts = {
@@ -146,16 +150,30 @@ def _save(
     return None
 
 
-def _own_values(divided: Divided, weights: Weights, extra: Any, with_state: bool) -> dict[str, Any]:
+def _own_entries(ranks: Ranks, divided: Divided) -> tuple[dict[int, State], list[int]]:
+    """The state that this rank writes, and the parameters for which every rank writes its own."""
+    numbers, unsharded = ranks.params.numbers, ranks.unsharded()
+    entries = {numbers[key]: entry for key, entry in ranks.each(divided.parts).items()}
+    digests = ranks.each(
+        lambda: {str(n): fingerprint(entries[n]).to_bytes(8, "little") for n in unsharded}
+    )
+    per_rank = sorted(map(int, ranks.differing(digests)))
+    writes = dict.fromkeys(unsharded, ranks.rank == 0) | dict.fromkeys(per_rank, True)
+    original = ranks.topology.is_original
+    return {n: entry for n, entry in entries.items() if writes.get(n, original)}, per_rank
+
+
+def _own_values(
+    header: dict[str, Any], entries: dict[int, State], weights: Weights, extra: Any
+) -> dict[str, Any]:
     """What only this rank has. Checks that all values, the model's too, would load again."""
-    header = divided.header
     for group in header["param_groups"]:
         group.pop("param_names", None)  # the optimizer that loads may have another order
     check_loadable("extra", extra)
     for name, value in weights.values.items():
         check_loadable(f"the model's {name}", value)
     values = {"extra": extra, "optimizer": state.header_value(header)}
-    for number, entry in divided.parts().items() if with_state else ():
+    for number, entry in entries.items():
         values |= state.to_values(number, weights.param_names[number], entry)
     return values
 
@@ -163,13 +181,13 @@ def _own_values(divided: Divided, weights: Weights, extra: Any, with_state: bool
 def _choose_writers(ranks: Ranks, weights: Weights) -> dict[str, int | None]:
     """Deals out the weights, largest first.
 
-    Of those that differ between ranks, the first rank writes the optimizer's parameters, which a
+    Of those that differ between ranks, the first rank writes the sharded parameters, which a
     load must leave equal. The others go to None, and each rank writes its own.
     """
     _check_same_model(ranks, weights)
     stored = {name: weights.values[name] for name in sorted(set(weights.stored_as.values()))}
     digests = ranks.each(lambda: fingerprints(stored) if ranks.size > 1 else {})
-    trained = set(weights.param_names)
+    trained = set(weights.param_names) - {weights.param_names[n] for n in ranks.unsharded()}
     writers = {name: 0 if name in trained else None for name in sorted(ranks.differing(digests))}
     sizes = {
         name: value.numel() * value.element_size() if isinstance(value, Tensor) else 0

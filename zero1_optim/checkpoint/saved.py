@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..engine.engine import Engine
+from ..layout.parameters import Parameters, listed
 from ..layout.plan import whole_plan
 from ..update.masters import MASTER
 from ..update.reshard import reshard
@@ -50,19 +51,29 @@ class Saved:
         self._verified = True
 
     def optimizer(
-        self, engine: Engine, numbers: dict[int, int]
+        self, engine: Engine, params: Parameters, numbers: dict[int, int]
     ) -> tuple[dict[str, Any], Iterator[tuple[int, State]], set[int]]:
-        """The state dict without its entries, this rank's parts, and whose dtypes are to stay."""
-        params, own = engine.params, engine.layout.parts
-        targets = {was: own[now] for was, now in numbers.items() if now in own}
+        """A state dict, this rank's parts of the entries that it lacks, and whose dtypes stay.
+
+        ``numbers`` lead to ``params``, which are all. The results use the engine's numbers.
+        """
+        header = state.header_from_store(self._own(self._home), engine.groups)
+        keys = dict(zip(map(id, listed(engine.groups)), listed(header["param_groups"])))
+        ids = {was: id(params.tensors[now]) for was, now in numbers.items()}
         shapes = [params.shapes[now] for now in numbers.values()]
+        laid_out, own = engine.params.numbers, engine.layout.parts
+        whole = {was: self._whole.pieces(was) for was, key in ids.items() if key not in laid_out}
+        for was, entry in reshard(self._plan, self._read_state, whole, shapes):
+            header["state"][keys[ids[was]]] = entry
+        numbers = {was: laid_out[key] for was, key in ids.items() if key in laid_out}
+        targets = {was: own[now] for was, now in numbers.items() if now in own}
         parts = reshard(self._plan, self._read_state, targets, shapes)
         same_dtype = {
             now
-            for saved, now in zip(self.manifest.parameters, numbers.values())
-            if saved.update_dtype == str(engine.options.update_dtype(params.dtypes[now]))
+            for was, now in numbers.items()
+            if self.manifest.parameters[was].dtype()
+            == engine.options.update_dtype(engine.params.dtypes[now])
         }
-        header = state.header_from_store(self._own(self._home), engine.groups)
         return header, ((numbers[was], part) for was, part in parts), same_dtype
 
     def stage_rest(self, weights: Weights) -> tuple[Any, dict[str, Any]]:
@@ -124,7 +135,13 @@ class Saved:
         return dict(reshard(self._plan, read, targets, self._shapes)).get(number, {}).get(MASTER)
 
     def _read_state(self, rank: int, params: list[int]) -> dict[int, State]:
-        return {param: state.from_store(self._shard(rank), param) for param in params}
+        own = set(self.manifest.per_rank or ())
+        return {
+            param: state.from_store(
+                self._own(self._home) if param in own else self._shard(rank), param
+            )
+            for param in params
+        }
 
     def _locate(self, name: str) -> "tuple[Store, str]":
         saved = self.manifest.weights[name]

@@ -1,6 +1,7 @@
 """One optimizer's line to the other ranks: its transports, and its share of the team's services."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
@@ -30,7 +31,10 @@ PAIRWISE_DEVICES: tuple[str, ...] = ("cpu",)
 class Channel:
     """It shares no queue with the user's collectives, nor over gloo with another optimizer's."""
 
-    def __init__(self, team: Team, number: int, timeout: timedelta) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, team: Team, number: int, timeout: timedelta
+    ) -> None:
+        self._group: Any = weakref.ref(group)  # so that the user can destroy it
         self.team, self.number = team, number
         self.gate, self.monitor = team.gate, team.monitor
         self.rank, self.size = team.link.rank, team.link.size
@@ -55,25 +59,17 @@ class Channel:
         elif shard_size is not None:
             self.topology = Topology.of_size(self.rank, self.size, int(shard_size))
 
-    def connect(self, group: dist.ProcessGroup, device: torch.device, all_reduce: bool) -> None:
+    def connect(self, device: torch.device) -> None:
         """Makes what a device's tensors need. All ranks call this together."""
         kind, team, topology = device.type, self.team, self.topology
         if kind in self._transports:
             return
-        name = "gloo" if kind == "cpu" else _torch.backend_name(group, device)
-        if name is None:
-            raise RuntimeError(
-                f"the process group has no backend for parameters on {kind}; create it with one, "
-                "or move the model"
-            )
-        waiter, hybrid = self._worker if name == "gloo" else None, len(topology.groups) > 1
-        backend = functools.partial(self._backend, group, device, name)
+        name, waiter = self._kind_of_backend(device)
+        backend, hybrid = functools.partial(self._backend, device, name), len(topology.groups) > 1
         self.copier.connect(device)
         if kind == "cpu":
             retain_freed_buckets()
             self._mesh = team.mesh(self._timeout)
-        if all_reduce or not (hybrid or kind in PAIRWISE_DEVICES):
-            self._whole[kind] = Native(team, backend([range(self.size)]), name, waiter)
         if kind in PAIRWISE_DEVICES:
             rest = self._worker, self._tag + 1
             self._transports[kind] = self._pairwise = (
@@ -85,17 +81,20 @@ class Channel:
             within, across = backend(topology.groups), backend(list(zip(*topology.groups)))
             self._transports[kind] = HybridNative(team, within, across, name, waiter)
         else:
-            self._transports[kind] = self._whole[kind]
+            self._transports[kind] = self.native(device)
 
-    def _backend(
-        self,
-        group: dist.ProcessGroup,
-        device: torch.device,
-        name: str,
-        parts: Sequence[Sequence[int]],
-    ) -> Any:
+    def _kind_of_backend(self, device: torch.device) -> tuple[str, Worker | None]:
+        name = "gloo" if device.type == "cpu" else _torch.backend_name(self._group(), device)
+        if name is None:
+            raise RuntimeError(
+                f"the process group has no backend for parameters on {device.type}; create it with "
+                "one, or move the model"
+            )
+        return name, self._worker if name == "gloo" else None
+
+    def _backend(self, device: torch.device, name: str, parts: Sequence[Sequence[int]]) -> Any:
         if name != "gloo":
-            return self.team.communicators.backend(group, device, self._timeout, parts)
+            return self.team.communicators.backend(self._group(), device, self._timeout, parts)
         members = next(part for part in parts if self.rank in part)
         store = dist.PrefixStore(f"{self.number}/{device.type}/{members}", self.team.store)
         return self.team.link.another_gloo(store, self._timeout, members)
@@ -104,6 +103,11 @@ class Channel:
         return self._transports[device.type]
 
     def native(self, device: torch.device) -> Native:
+        """Collectives over all ranks, which make the first call together."""
+        if device.type not in self._whole:
+            name, waiter = self._kind_of_backend(device)
+            backend = self._backend(device, name, [range(self.size)])
+            self._whole[device.type] = Native(self.team, backend, name, waiter)
         return self._whole[device.type]
 
     def broadcasters(self, device: torch.device) -> list[Transport]:
@@ -125,7 +129,7 @@ class Channel:
         return self.team.link.combine(self._tag, tensor, torch.add).tolist()
 
     def serve(self, name: str, service: Service) -> None:
-        """Answers `ask` on a thread of its own, until `withdraw` or `close`."""
+        """Answers `ask` on a thread of its own, until `withdraw`."""
         self._services[f"{name}/{self.number}"] = service
 
     def withdraw(self, name: str) -> None:
@@ -148,6 +152,3 @@ class Channel:
         self._worker.stop()
         self._transports.clear()
         self._whole.clear()
-        for name in list(self._services):
-            if name.endswith(f"/{self.number}"):
-                self._services.pop(name, None)

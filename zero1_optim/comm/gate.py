@@ -22,7 +22,7 @@ from torch import Tensor
 from .link import GATE_TAG, Link, Worker, host_bytes, to_bytes, to_tensor
 from .monitor import BYSTANDER_SECONDS, Monitor, Status
 
-SLOTS = 256  # members are flagged by their number modulo this
+SLOTS = 256  # members are flagged by their number modulo this. A meeting has twice as many flags
 PAYLOAD_BYTES = 1 << 16  # the most that can ride along with a meeting
 
 
@@ -33,7 +33,7 @@ class Point(enum.Enum):
     BACKWARD = "a backward pass"
     BACKWARD_END = "the end of a backward pass"
     STEP = "step()"
-    DDP_REBUILD = "the second forward pass of DistributedDataParallel"
+    DDP_FORWARD = "a forward pass of DistributedDataParallel"
     REPAIR = "the first backward pass or step() after a change"
     ADD_GROUP = "add_param_group()"
     LOAD_STATE = "load_state_dict()"
@@ -59,7 +59,7 @@ class Meeting(NamedTuple):
 class _Header(NamedTuple):
     """What a rank brings to a meeting, or the bitwise union of what all brought."""
 
-    claim: bytes = b""  # the point, the member and two digests
+    claim: bytes = b""  # the point, the member and the digests
     complement: bytes = b""  # a bit that is set in both unions is a disagreement
     flags: bytes = b""
     repairs: bytes = b""
@@ -88,9 +88,10 @@ class Ticket(NamedTuple):
 
 
 _POINTS = list(Point)
-_CLAIM = struct.Struct("<BIQQ")
+_DIGESTS = 5
+_CLAIM = struct.Struct(f"<BI{_DIGESTS}Q")
 _MASK = SLOTS // 8
-_HEADER = struct.Struct(f"<{_CLAIM.size}s{_CLAIM.size}s{_MASK}s{_MASK}s??")
+_HEADER = struct.Struct(f"<{_CLAIM.size}s{_CLAIM.size}s{2 * _MASK}s{_MASK}s??")
 _INVERTED = bytes(range(255, -1, -1))
 
 
@@ -109,7 +110,7 @@ class Gate:
         point: Point | None,
         member: int = 0,
         flags: int = 0,
-        digests: tuple[int, int] = (0, 0),
+        digests: tuple[int, ...] = (),
         payload: bytes = b"",
     ) -> Meeting:
         """Waits for all ranks. A point of None follows whatever the others do."""
@@ -122,12 +123,14 @@ class Gate:
         point: Point | None,
         member: int = 0,
         flags: int = 0,
-        digests: tuple[int, int] = (0, 0),
+        digests: tuple[int, ...] = (),
         payload: bytes = b"",
     ) -> Ticket:
-        header = _Header(flags=flags.to_bytes(_MASK, "little"), follower=True, payload=payload)
+        header = _Header(flags=flags.to_bytes(2 * _MASK, "little"), follower=True, payload=payload)
         if point is not None:
-            claim = _CLAIM.pack(_POINTS.index(point), member, *digests)
+            claim = _CLAIM.pack(
+                _POINTS.index(point), member, *digests, *[0] * (_DIGESTS - len(digests))
+            )
             complement = claim.translate(_INVERTED)
             header = header._replace(claim=claim, complement=complement, follower=False)
         return self._post(point, member, header)

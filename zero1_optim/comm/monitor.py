@@ -73,10 +73,9 @@ class Monitor:
         self._baseline = self._started()  # first, so that another thread reads too little at worst
         self._passed += 1
 
-    def progress(self) -> int:
-        """Grows, alike on all ranks, with each meeting and each collective of the user's."""
-        passed, started = self._passed, self._started_since_gate()
-        return (passed << 32) + sum(sum(counts.values()) for counts in started)
+    def users_collectives(self) -> int:
+        """How many this rank has started."""
+        return sum(sum(counts.values()) for counts in self._started())
 
     def status(self, asker: int) -> Status:
         """Where this rank is, for a peer that waits for it."""
@@ -176,8 +175,10 @@ class Monitor:
         roll_call = deadline - min(_PING_SECONDS, self.timeout_seconds / 2)
         called = False
         while True:
-            with contextlib.suppress(concurrent.futures.TimeoutError):
-                return future.result(min(_POLL_SECONDS, max(deadline - time.monotonic(), 0)))
+            # result()'s own TimeoutError could not be told from one of the user's signal handler.
+            seconds = min(_POLL_SECONDS, max(deadline - time.monotonic(), 0))
+            if future.done() or concurrent.futures.wait([future], seconds).done:
+                return future.result()
             self.check()
             now = time.monotonic()
             sending = self._rpc.sending

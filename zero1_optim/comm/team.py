@@ -1,17 +1,18 @@
 """The ranks of one process group: what its optimizers share, and for how long.
 
-Each optimizer is a *member*. A rank that drops one goes on serving its state, because a peer may
-still call ``state_dict()``. Drops are counted up a tree, and rank 0 releases the member after the
-last, so nothing depends on when a rank's garbage collector runs. The last one ends the team.
+Each optimizer is a *member*. A rank that drops one goes on serving its state and its gradients,
+because a peer may still read them. Drops are counted up a tree, and rank 0 releases each `Holding`
+after the last, so nothing depends on when a rank's garbage collector runs. The last ends the team.
 """
 
+import enum
 import logging
 import multiprocessing.util
 import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, Protocol
@@ -28,10 +29,19 @@ from .monitor import Monitor
 from .rpc import Rpc
 from .sparse_link import SparseLink
 from .transport.communicators import Communicators
+from .transport.interface import nothing
 
 _OUTERMOST = ("<module>", "_run_module_as_main")  # of a script, and of python -m
 
 _log = logging.getLogger("zero1_optim")
+
+
+class Holding(enum.IntEnum):
+    """What a member keeps for its peers, in the order in which a rank drops it."""
+
+    STATE = enum.auto()
+    MEMBERSHIP = enum.auto()
+    GRADIENTS = enum.auto()  # which stay in ``p.grad`` when their optimizer has gone
 
 
 class Member(Protocol):
@@ -43,8 +53,10 @@ class Member(Protocol):
     def repair(self, members: list[Any]) -> None:
         """Brings some members, this one first, back in step. All ranks call this together."""
 
-    def release(self) -> None:
-        """Frees what the member kept for its peers."""
+    def release_state(self) -> None: ...
+
+    def release(self) -> Callable[[], None]:
+        """Frees all but the gradients, and returns what frees those."""
 
 
 def all_arrive(group: dist.ProcessGroup, seconds: float) -> bool:
@@ -66,7 +78,7 @@ def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tupl
     with registry.teams_lock:
         team = registry.teams.get(group)
         if rank == 0:  # only rank 0 knows whether the team is just ending
-            if team is not None and team.members and team.monitor.failure is None:
+            if team is not None and team.holds_anything() and team.monitor.failure is None:
                 team.members[number] = member
             store.set(key, str(team.number if team and number in team.members else number))
     try:
@@ -107,7 +119,8 @@ class Team:
         self.monitor = Monitor(self.link, self.rpc, group)
         self.gate = Gate(self.link, self.monitor, self._repair)
         self.communicators = Communicators(self.store, self.gate, f"{group.group_name}/{number}")
-        self._drops: Counter[int] = Counter()
+        self._leftovers: dict[int, Callable[[], None]] = {}
+        self._drops: Counter[tuple[int, int] | None] = Counter()
         self._ended = self._all_exit = False
         self.rpc.handlers.update(drop=self._on_drop, release=self._on_release, end=self._on_end)
         # Unlike atexit, this runs in a child of multiprocessing too, and not in a later fork.
@@ -126,58 +139,68 @@ class Team:
         members = sorted(self.members.copy().items())
         return [member for number, member in members if flags >> number % SLOTS & 1]
 
-    def drop(self, number: int, after: "Future[None] | None") -> None:
-        """Says that this rank is done with a member. Safe to call from a finalizer."""
+    def holds_anything(self) -> bool:
+        return bool(self.members or self._leftovers)
+
+    def drop(self, number: int, holding: Holding, after: "Future[None] | None" = None) -> None:
+        """Says that this rank is done with it. Safe to call from a finalizer."""
         if after is not None:  # the link must outlive the member's last messages
             self.rpc.worker.submit(self.monitor.wait, after, "the exchange of parameters")
-        self.rpc.worker.submit(self._announce_drop, number)
+        self.rpc.worker.submit(self._announce_drop, number, holding)
 
     def await_release(self, number: int, seconds: float = 5) -> None:
         deadline = time.monotonic() + seconds
-        while number in self.members and time.monotonic() < deadline:
+        while number in self.monitor.timeouts and time.monotonic() < deadline:
             time.sleep(0.001)
-        if not self.members:
+        if not self.holds_anything():
             self.rpc.join(0 if self.monitor.failure else seconds)
 
     def _repair(self, flags: int) -> None:
         if members := self.flagged(flags):
             members[0].repair(members)
 
-    def _announce_drop(self, number: int) -> None:
+    def _announce_drop(self, number: int, holding: int) -> None:
         if self.monitor.failure is not None:  # no peer can be counted on any more
-            self._release(number)
-            if not self.members:
+            for each in range(Holding.STATE, holding + 1):
+                self._release(number, each)
+            if not self.holds_anything():
                 self._end()
         else:
-            self._on_drop(self.link.rank, number)
+            self._on_drop(self.link.rank, number, holding)
 
-    def _on_drop(self, sender: int, number: int) -> None:
+    def _on_drop(self, sender: int, number: int, holding: int) -> None:
         with registry.teams_lock:
-            self._drops[number] += 1
-            if self._drops[number] > len(self.link.children):
-                del self._drops[number]
+            self._drops[number, holding] += 1
+            if self._drops[number, holding] > len(self.link.children):
+                del self._drops[number, holding]
                 if self.link.parent is None:
-                    self._on_release(0, number, last=len(self.members) == 1)
+                    last = not self.members and [*self._leftovers] == [number]
+                    self._on_release(0, number, holding, last)
                 else:
-                    self.rpc.notify([self.link.parent], "drop", number=number)
+                    self.rpc.notify([self.link.parent], "drop", number=number, holding=holding)
 
-    def _on_release(self, sender: int, number: int, last: bool) -> None:
-        self.rpc.notify(self.link.children, "release", number=number, last=last)
-        self._release(number)
+    def _on_release(self, sender: int, number: int, holding: int, last: bool) -> None:
+        self.rpc.notify(self.link.children, "release", number=number, holding=holding, last=last)
+        self._release(number, holding)
         if last:
             self._on_end(self.link.rank)
 
-    def _release(self, number: int) -> None:
-        if number in self.members:
-            self.members[number].release()
-            self.members.pop(number, None)
+    def _release(self, number: int, holding: int) -> None:
+        if holding == Holding.GRADIENTS:
+            self._leftovers.pop(number, nothing)()
             self.monitor.timeouts.pop(number, None)
+        elif (member := self.members.get(number)) is not None:
+            if holding == Holding.STATE:
+                member.release_state()
+            else:
+                self._leftovers[number] = member.release()
+                self.members.pop(number, None)
 
     def _on_end(self, sender: int) -> None:
         """A rank ends after its children: they have heard, and their word wakes its responder."""
         with registry.teams_lock:
-            self._drops[0] += 1
-            ending = self._drops[0] > len(self.link.children)
+            self._drops[None] += 1
+            ending = self._drops[None] > len(self.link.children)
         # At exit the parent's responder may have stopped, and each would wait for the other's.
         if ending and not (self._all_exit and self.link.parent is not None):
             self.rpc.notify([] if self.link.parent is None else [self.link.parent], "end")
@@ -217,9 +240,9 @@ class Team:
             link.close()
         self.gate.worker.stop()
         self.rpc.worker.stop()
-        for member in list(self.members.values()):
-            member.release()
-        self.members.clear()
+        for number in [*self.members, *self._leftovers]:
+            for holding in Holding:
+                self._release(number, holding)
         if self.monitor.failure is None:  # else they may hold a collective that never ends
             self.communicators.park()
         self._at_exit.cancel()

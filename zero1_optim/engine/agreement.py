@@ -1,6 +1,7 @@
 """Checks that all ranks train the same thing, and says what differs when they do not."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +11,9 @@ from torch import Tensor, nn
 from .. import _torch
 from ..comm.channel import Channel
 from ..comm.monitor import name_ranks
-from ..gradients.averager import IGNORED_REMEDY
 from ..layout.options import Options
-from ..layout.parameters import Groups, Parameters, hyperparameters
+from ..layout.parameters import Parameters, hyperparameters
 from ..update.inner import InnerClass
-from .edits import checksum
 
 _AWAITED = "the comparison of the ranks' optimizers"
 _SAME_MODEL = "build the same model on every rank, and pass its parameters in the same order"
@@ -52,8 +51,15 @@ def check_replicated(params: Parameters, modules: list[nn.Module], ranks: list[i
             )
 
 
-def show_hyperparameters(groups: Groups) -> list[dict[str, str]]:
-    return [{key: _show(value) for key, value in hyperparameters(g).items()} for g in groups]
+def show_hyperparameters(params: Parameters, inner_class: InnerClass) -> list[dict[str, str]]:
+    """Those that the sharded step may read."""
+    sharded = set(params.group_of)
+    return [
+        {k: _show(v) for k, v in hyperparameters(g).items() if inner_class.reads_option(k)}
+        if index in sharded
+        else {}
+        for index, g in enumerate(params.groups)
+    ]
 
 
 def _show(value: Any) -> str:
@@ -72,7 +78,7 @@ def check_setup(
     inner_class: InnerClass,
     options: Options,
     params: Parameters,
-    with_hyperparameters: bool,
+    uncopied: int,
 ) -> None:
     """All ranks call this together, and all raise the same error."""
     settings = {"the optimizer class": inner_class.name}
@@ -80,7 +86,8 @@ def check_setup(
         if field.name not in ("process_group", "timeout"):
             value = getattr(options, field.name)
             settings[field.name] = _show(float(value) if isinstance(value, int) else value)
-    sizes = [len(group["params"]) for group in params.groups]
+    settings["the number of parameters in DistributedDataParallel"] = str(uncopied)
+    sizes = list(map(Counter(params.group_of).__getitem__, range(len(params.groups))))
     mine = {
         "settings": settings,
         "count": f"{len(params)} parameters in groups of {sizes}",
@@ -89,7 +96,6 @@ def check_setup(
             for shape, spec in zip(params.shapes, params.specs())
         ],
         "names": params.names,
-        "groups": show_hyperparameters(params.groups) if with_hyperparameters else [],
     }
     if not channel.gate.same(mine, _AWAITED):
         first, *others = channel.gate.share(mine, _AWAITED)
@@ -98,31 +104,10 @@ def check_setup(
                 raise ValueError(_sentence(channel, rank, what, theirs, ours, remedy))
 
 
-def check_ignored(channel: Channel, params: Parameters, modules: list[nn.Module]) -> None:
-    """Before rank 0's weights are copied. All ranks call this together.
-
-    DDP copies none that it is told to ignore, so those must be equal already.
-    """
-    holders = modules + [child for module in modules for child in _torch.child_modules(module)]
-    named = {id(p) for m in holders if m is not None for p in _torch.named_for_ddp_to_ignore(m)}
-    mine = {
-        str(number): int(checksum(params.locals[number]))
-        for number, p in enumerate(params.tensors)
-        if (id(p) in named or _torch.marked_for_ddp_to_ignore(p)) and not p.is_meta
-    }
-    if not channel.gate.same(mine, _AWAITED):
-        zeroth, *others = channel.gate.share(mine, _AWAITED)
-        for rank, other in enumerate(others, 1):
-            for number, _ in sorted(other.items() ^ zeroth.items()):
-                raise ValueError(
-                    f"DistributedDataParallel was told to ignore {params.label(int(number))}, "
-                    f"which differs between {channel.monitor.name([0, rank])}, and a sharded "
-                    f"parameter cannot. No weight has been changed; {IGNORED_REMEDY}"
-                )
-
-
-def hyperparameter_difference(channel: Channel, groups: Groups) -> str | None:
-    first, *others = channel.gate.share(show_hyperparameters(groups), _AWAITED)
+def hyperparameter_difference(
+    channel: Channel, params: Parameters, inner_class: InnerClass
+) -> str | None:
+    first, *others = channel.gate.share(show_hyperparameters(params, inner_class), _AWAITED)
     for rank, other in enumerate(others, 1):
         for difference in _group_differences(other, first):
             return _sentence(channel, rank, *difference)
@@ -136,8 +121,8 @@ def gradient_difference(channel: Channel, params: Parameters, stepping: list[boo
     having = channel.monitor.name(rank for rank, mask in masks.items() if mask[number])
     lacking = channel.monitor.name(rank for rank, mask in masks.items() if not mask[number])
     return (
-        f"{params.label(number)} has a gradient on {having} but none on {lacking}; the ranks would "
-        "take different steps. Set a gradient to None on all ranks or on none"
+        f"{params.label(number)} has a gradient on {having} but none on {lacking}; set a "
+        "gradient to None on all ranks or on none"
     )
 
 
@@ -164,7 +149,6 @@ def _differences(other: dict[str, Any], first: dict[str, Any]) -> Iterator[tuple
             and not (f".{theirs}".endswith(f".{ours}") or ours.endswith(f".{theirs}"))
         ):
             yield f"parameter {number} is", repr(theirs), repr(ours), _SAME_MODEL
-    yield from _group_differences(other["groups"], first["groups"])
 
 
 def _group_differences(

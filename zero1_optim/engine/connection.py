@@ -1,23 +1,29 @@
 """What an optimizer has only while it has peers: its place in a team, its channel and its steps."""
 
 import itertools
-import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .. import _torch
 from .._registry import registry
 from ..comm.channel import Channel
 from ..comm.gate import Point
-from ..comm.team import enlist
-from ..gradients import ddp, modules
+from ..comm.gather import Gather
+from ..comm.team import Holding, enlist
+from ..comm.transport.interface import nothing
+from ..ddp import discovery, modules
+from ..ddp.originals import Originals
 from ..gradients.round import Reducer, drain
 from ..gradients.stand_in import abandon_gradients, make_gradients_plain
 from ..gradients.store import GradientStore
-from ..layout.parameters import Layout, Parameters
-from ..update.gather import Gather
+from ..layout.checksum import checksums
+from ..layout.dtensors import locals_of
+from ..layout.parameters import Groups, Layout, Parameters, listed
 from . import agreement
 from .stepper import Stepper
 
@@ -30,12 +36,15 @@ class Connection:
 
     def __init__(self, engine: "Engine", group: dist.ProcessGroup) -> None:
         self._engine, self._options, self.averager = engine, engine.options, engine.averager
-        self._group: Any = weakref.ref(group)  # so that the user can destroy it
         timeout = self._options.timeout or _torch.group_timeout(group)
         self._team, number = enlist(group, self, timeout)
-        self.channel = Channel(self._team, number, timeout)
+        self.channel = Channel(group, self._team, number, timeout)
         self.stepper = Stepper(self.averager, engine.local, engine.overlap)
-        engine.local.shard.serve(self.channel)
+        self.originals = Originals(self.channel.monitor.ranks)
+        self._wrapped: set[int] = set()  # by id(), the parameters that a wrapper has had
+        self._looked: object = None  # what `select` had last seen
+        if not engine.unsharded:
+            engine.local.shard.serve(self.channel)
 
     @property
     def closed(self) -> bool:
@@ -43,25 +52,36 @@ class Connection:
 
     # Laying out.
 
-    def lay_out(self, params: Parameters, share_weights: bool) -> None:
+    def select(self, groups: Groups) -> set[int] | None:
+        """The parameters to shard, by id(), or None for all. Any rank may call this alone."""
+        keys = set(map(id, listed(groups)))
+        found = discovery.replicas(keys, self.channel.monitor.ranks)
+        # Ranks collect a wrapper at different times, so its end must change nothing.
+        return (
+            found
+            if found is None and not self._wrapped
+            else (found or set()) | self._wrapped & keys
+        )
+
+    def lay_out(self, share_weights: bool) -> None:
         engine, channel, old = self._engine, self.channel, self.averager.reducer
-        params.check_separate()
+        params = Parameters(engine.groups, only := self.select(engine.groups))
+        self._wrapped = only or set()
+        self._looked = registry.wrappers_made, list(map(id, params.left_out()))
         live = modules.live_modules()
         params.names = agreement.find_names(params, live)
         agreement.check_replicated(params, live, channel.monitor.ranks)
-        first = self.stepper.steps == 0
-        agreement.check_setup(channel, engine.inner_class, self._options, params, first)
-        if share_weights:
-            agreement.check_ignored(channel, params, live)
+        unsynced = _not_synced_by_ddp(params) if share_weights else []
+        uncopied = len(params) - len(unsynced) if share_weights else 0
+        agreement.check_setup(channel, engine.inner_class, self._options, params, uncopied)
         if old is None:
             channel.divide(self._options.shard_size)
         layout = Layout.make(params, self._options, engine.partition, channel.topology)
         with channel.monitor.together("the planning of the shards"):
-            self._fetch_gradients()
+            self.fetch_gradients()
             self._connect(params)
-            if share_weights:
-                self._share_weights(layout)
-            engine.local.move_to(layout)
+            self._share_weights(unsynced, revocably=only is None)
+            engine.local.move_to(engine.whole_layout(params) if engine.unsharded else layout)
         store = GradientStore(layout, self._options, channel)
         reducer = self.averager.reducer = Reducer(store, self._options, channel)
         self.stepper.lay_out(reducer)
@@ -69,35 +89,51 @@ class Connection:
             reducer.divide_by_all = old.divide_by_all
             old.store.close()
 
-    def admit(self, params: Parameters) -> None:
-        """Checks the parameters of a new group, and gives them rank 0's values."""
+    def admit(self, added: Groups) -> Parameters:
+        """Checks the parameters of new groups. Returns those to shard, with rank 0's values."""
         engine, channel = self._engine, self.channel
-        params.check_separate()
-        first = self.stepper.steps == 0
-        agreement.check_setup(channel, engine.inner_class, self._options, params, first)
-        wrapped = [wrapper.ddp() for wrapper in ddp.wrappers(params.numbers)]
-        agreement.check_ignored(channel, params, wrapped)
+        keys = {*map(id, listed(added)), *itertools.islice(engine.params.numbers, 1)}
+        only = discovery.replicas(keys, channel.monitor.ranks)
+        params = Parameters(added, set() if only is None and self._wrapped else only)
+        unsynced = _not_synced_by_ddp(params)
+        uncopied = len(params) - len(unsynced)
+        agreement.check_setup(channel, engine.inner_class, self._options, params, uncopied)
         with channel.monitor.together(Point.ADD_GROUP.value):
             self._connect(params)
-            self._share_weights(Layout.make(params, self._options, "elements", channel.topology))
+            self._share_weights(unsynced, revocably=only is None and not self.stepper.steps)
+        return params
 
     def _connect(self, params: Parameters) -> None:
         for device in dict.fromkeys(params.devices):
             if device.type != "meta":
-                self.channel.connect(self._group(), device, self._options.grad_sync == "all_reduce")
+                self.channel.connect(device)
+                if self.averager.all_reduces:
+                    self.channel.native(device)
 
-    def _share_weights(self, layout: Layout) -> None:
+    def _share_weights(self, tensors: list[Tensor], revocably: bool) -> None:
         """Copies rank 0's weights to all, as DDP does when it is built."""
-        for device in dict.fromkeys(layout.params.devices):
-            for transport in self.channel.broadcasters(device) if device.type != "meta" else ():
+        if not tensors:
+            return
+        gate, awaited = self.channel.gate, "the comparison of the ranks' weights"
+        mine = b"".join(n.to_bytes(8, "little", signed=True) for n in checksums(locals_of(tensors)))
+        first = gate.union(mine if self.channel.rank == 0 else bytes(len(mine)), awaited)
+        differs = [mine[at : at + 8] != first[at : at + 8] for at in range(0, len(mine), 8)]
+        own = locals_of(itertools.compress(tensors, differs)) if revocably else []
+        values = [tensor.detach().to("cpu", copy=True) for tensor in own]
+        anywhere = itertools.compress(tensors, gate.union(bytes(differs), awaited))
+        params = Parameters([{"params": list(anywhere)}])
+        layout = Layout.make(params, self._options, "elements", self.channel.topology)
+        for device in dict.fromkeys(params.devices):
+            for transport in self.channel.broadcasters(device):
                 gather = Gather(layout, 2 * layout.bucket_bytes)
                 with torch.no_grad():
                     for bucket in layout.plan.buckets:
                         if layout.device(bucket) == device:
                             gather.share([bucket._replace(owner=0)], transport)
                     gather.finish_all()
+        self.originals.keep(own, values, list(map(id, tensors)))
 
-    def _fetch_gradients(self) -> None:
+    def fetch_gradients(self) -> None:
         """Returns when all ranks have theirs: a collective started sooner could stall answers."""
         if self.averager.reducer is not None:
             make_gradients_plain(self.averager.reducer.store)
@@ -124,13 +160,33 @@ class Connection:
         return self._engine.grown and registry.backward is not None and not self.closed
 
     def _stale(self) -> bool:
-        return self.averager.reducer is None or self._engine.grown or self._engine.params.changed()
+        engine, reducer = self._engine, self.averager.reducer
+        params = engine.params
+        if not reducer or engine.grown or reducer.store.layout.params is not params:
+            return True
+        if params.changed():
+            return True
+        now = registry.wrappers_made, list(map(id, params.left_out()))
+        if now != self._looked:
+            only = self.select(engine.groups)
+            if only is not None and only != params.numbers.keys():
+                return True
+            self._wrapped = only or set()
+            if params.is_partial and not engine.inner_class.elementwise:
+                return True  # its inner optimizer was built over the old ones
+            self._looked = now
+        return False
 
     def repair(self, members: list["Connection"]) -> None:
         gate, monitor = self.channel.gate, self.channel.monitor
-        mine = [bool(x) for m in members for x in (m.averager.broken, m.averager.round, m._stale())]
-        union = gate.union(bytes(mine), Point.REPAIR.value)
-        broken, running, stale = ({*itertools.compress(members, union[i::3])} for i in range(3))
+        facts = [
+            (m.averager.broken, m.averager.round, m._stale(), not m.averager.dropped)
+            for m in members
+        ]
+        union = gate.union(bytes(map(bool, itertools.chain(*facts))), Point.REPAIR.value)
+        broken, running, stale, wanted = (
+            {*itertools.compress(members, union[i::4])} for i in range(4)
+        )
         if broken & running:
             raise monitor.fail(
                 "a backward pass raised on some ranks after their first gradient, while others "
@@ -141,6 +197,8 @@ class Connection:
             drain([member.averager.broken_round() for member in members if member in broken])
         for member in members:
             if member in stale:
+                if member not in wanted:  # so its state may be gone
+                    member._engine.discard_state()
                 member._engine.lay_out()
 
     def begin_following(self) -> None:
@@ -158,7 +216,7 @@ class Connection:
             if orderly:
                 self._engine.meet(Point.CLOSE)
                 self._engine.local.let_go(orderly=True)
-                self._fetch_gradients()
+                self.fetch_gradients()
                 others = [member for member in team.members.copy().values() if member is not self]
                 team.communicators.destroy(not all(member.closed for member in others))
         finally:
@@ -166,15 +224,37 @@ class Connection:
         if orderly or team.monitor.failure is not None:
             team.await_release(self.channel.number)
 
-    def drop(self, weights_arriving: bool) -> None:
-        """For this rank alone. The team calls `release` once all have dropped the optimizer."""
-        self._team.drop(self.channel.number, self.channel.idle() if weights_arriving else None)
+    def drop_state(self) -> None:
+        """For this rank alone. The team calls `release_state` once all have dropped it."""
+        self._team.drop(self.channel.number, Holding.STATE)
 
-    def release(self) -> None:
-        self.channel.close()
-        if self.averager.reducer is not None:
-            self.averager.reducer.store.close()
-        if self.closed:  # else the process is exiting
+    def drop(self, weights_arriving: bool) -> None:
+        """Likewise for `release`, and then for the gradients."""
+        team, number = self._team, self.channel.number
+        team.drop(number, Holding.MEMBERSHIP, self.channel.idle() if weights_arriving else None)
+        drop_gradients = partial(team.drop, number, Holding.GRADIENTS)
+        if self.averager.reducer is None:
+            drop_gradients()
+        else:
+            self.averager.reducer.store.outlive_optimizer(drop_gradients)
+
+    def release_state(self) -> None:
+        self.channel.withdraw(self._engine.local.shard.service.name)
+        if self._engine.has_let_go:  # else the process is exiting
             self._engine.local.release()
+
+    def release(self) -> Callable[[], None]:
+        self.channel.close()
+        reducer = self.averager.reducer
+        if self.closed:
             self.averager.reducer = None
             vars(self).pop("stepper", None)
+        return nothing if reducer is None else partial(reducer.store.close, withdraw=True)
+
+
+def _not_synced_by_ddp(params: Parameters) -> list[Tensor]:
+    """A layer that is added inside a wrapped module counts as such."""
+    wrappers = discovery.wrappers(params.numbers)
+    covered = set[int]().union(*(wrapper.covered for wrapper in wrappers))
+    inside = set[int]().union(*(wrapper.inside for wrapper in wrappers))
+    return [p for p in params.tensors if id(p) not in (covered if p.requires_grad else inside)]

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,15 +12,16 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from .. import _torch
-from .._registry import registry
 from ..comm.channel import Channel
 from ..comm.gate import Point
-from ..gradients import claims, ddp
+from ..ddp import discovery
+from ..gradients import claims
 from ..gradients.averager import Averager
 from ..gradients.backward import Backward
 from ..gradients.stand_in import abandon_gradients
+from ..layout.notice import notify_not_sharded, notify_plain
 from ..layout.options import Options
-from ..layout.parameters import Groups, Layout, Parameters
+from ..layout.parameters import Groups, Layout, Parameters, listed
 from ..overlap import Overlap
 from ..state import state_dicts
 from ..state.local_state import LocalState
@@ -42,6 +44,8 @@ class Status(enum.Enum):
 
 
 _UNCONNECTED = (Status.NEW, Status.UNLAUNCHED)
+# The joint operations of an optimizer that is not sharded.
+_ALWAYS_JOINT = (Point.ADD_GROUP, Point.SAVE_CHECKPOINT, Point.LOAD_CHECKPOINT, Point.CLOSE)
 
 
 class Engine:
@@ -50,7 +54,11 @@ class Engine:
     ) -> None:
         self.inner_class, self.options = inner_class, options
         inner_class.device_of = options.update_device
-        self.partition = inner_class.choose_partition(options.partition, groups)
+        self.unsharded = inner_class.obstacle(groups)  # why every rank has all of the state
+        if self.unsharded and not options.updates_copies(listed(groups)):
+            self.partition = "tensors"
+        else:
+            self.partition = inner_class.choose_partition(options.partition, groups)
         self.local = LocalState(inner_class, options, groups, state)
         self.averager = Averager(self, options)
         self.overlap = Overlap()
@@ -59,6 +67,10 @@ class Engine:
         self.connection: Connection | None = None
         self.grown = False  # whether groups were added that the layout does not have yet
         self.notify_join: Callable[[], None] = lambda: None
+        self.has_let_go = False  # of its state
+        self._state_unused: Future[None] = Future()
+        self._starts_alike = True  # whether it, or a wrapper, could make the ranks' weights equal
+        self._told_of_own = False
 
     @property
     def groups(self) -> Groups:
@@ -81,18 +93,24 @@ class Engine:
         return self.connection.channel if self.connection else None
 
     @property
+    def sharers(self) -> Channel | None:
+        """The channel, for as long as the state is sharded."""
+        return None if self.unsharded else self.channel
+
+    @property
     def closed(self) -> bool:
         return self.status is Status.CLOSED
 
     # Connecting.
 
-    def start(self, connect: bool) -> None:
+    def start(self, connect: bool, share_weights: bool) -> None:
+        claims.watch_ddp()
         claims.make_way(self.averager)
         claims.claim(self.averager)
         try:
             if connect and dist.is_initialized():
                 deferred_connect.connect_all(share_weights=True)
-                self._connect(share_weights=True)
+                self._connect(share_weights)
             else:
                 self.lay_out()
                 if connect:
@@ -111,6 +129,7 @@ class Engine:
 
     def connect_late(self, share_weights: bool) -> None:
         if self.averager.hooks.params:  # else a newer optimizer has replaced this one
+            self._starts_alike = share_weights
             self._connect(share_weights)
 
     def _connect(self, share_weights: bool) -> None:
@@ -123,6 +142,8 @@ class Engine:
             self.connection, self.status = Connection(self, group), Status.CONNECTED
             channel = self.connection.channel
             channel.gate.meet(Point.BUILD, channel.number)
+            if self.unsharded:
+                notify_plain(self.inner_class.name, self.unsharded)
         self.lay_out(share_weights)
 
     # Keeping up with the model.
@@ -135,6 +156,7 @@ class Engine:
         if self.status in _UNCONNECTED and dist.is_initialized():
             deferred_connect.connect_all(share_weights=False)  # a forward pass may have used them
             if self.status in _UNCONNECTED:
+                self._starts_alike = False
                 self._connect(share_weights=False)
         if self.connection is not None:
             self.connection.request_repairs(keep_up)
@@ -149,14 +171,63 @@ class Engine:
     @torch.inference_mode(False)  # what it makes must be writable in any mode
     def lay_out(self, share_weights: bool = False) -> None:
         """Makes a new plan."""
-        params, self.grown = Parameters(self.groups), False
+        self.grown = False
         self.inner_class.regroup(self.groups)
         if self.connection is None:
-            self.local.move_to(Layout.whole(params, self.options.bucket_bytes(1)))
+            self.local.move_to(self.whole_layout(Parameters(self.groups)))
         else:
-            self.connection.lay_out(params, share_weights)
-        if self.status is not Status.ALONE:
-            claims.claim(self.averager)
+            self.connection.lay_out(share_weights)
+            if self.sharers is not None:
+                self._look_for_obstacles()
+        self._claim()
+
+    def whole_layout(self, params: Parameters) -> Layout:
+        return Layout.whole(params, self.options.bucket_bytes(1))
+
+    def _claim(self) -> None:
+        averager = self.averager
+        if self.unsharded and self.connection is not None:
+            averager.resigned |= bool(discovery.wrappers(self.params.numbers))
+            averager.all_reduces |= not averager.resigned
+        if averager.resigned:
+            claims.sweep()
+        elif self.status is not Status.ALONE:
+            claims.claim(averager)
+
+    # What cannot be sharded.
+
+    def _look_for_obstacles(self) -> None:
+        own = [param for param in self.params.left_out() if param.requires_grad]
+        remedy = "put them into the wrapped module, or give them an optimizer of their own"
+        if obstacle := self.params.shared_memory():
+            self.leave_sharding(obstacle)
+        elif own and self.inner_class.sums_over_model(self.groups):
+            self.leave_sharding(f"its step sums over tensors that are each rank's own; {remedy}")
+        elif own and not self._told_of_own:
+            self._told_of_own = True
+            notify_not_sharded(
+                f"{self.inner_class.name} leaves {len(own)} of its tensors to each rank, the first "
+                f"of shape {tuple(own[0].shape)}, as no DistributedDataParallel wrapper averages "
+                f"them. Every rank keeps all of their state. To average and shard them, {remedy}"
+            )
+
+    def leave_sharding(self, reason: str) -> None:
+        """Gathers the state, and goes on as the plain optimizer. All ranks call this together."""
+        connection, reducer = self.connection, self.averager.reducer
+        assert connection is not None and reducer is not None
+        notify_plain(self.inner_class.name, reason)
+        with connection.channel.monitor.together("the gathering of the optimizer's state"):
+            if _torch.running_task() == -1:
+                connection.fetch_gradients()
+                reducer.store.free()
+            self.local.unshard()
+        self.unsharded = reason
+        self._claim()
+
+    def discard_state(self) -> None:
+        """Of an optimizer that all ranks have dropped, but which still averages for a wrapper."""
+        self.local.unshard(keep=False)
+        self.unsharded = "it has been dropped"
 
     # Joint operations.
 
@@ -165,15 +236,27 @@ class Engine:
             self.torn = None
         saving = point is Point.SAVE_CHECKPOINT
         with interruptions.saving(self) if saving else contextlib.nullcontext():
-            self.prepare()
-            if (channel := self.channel) is not None:
+            if point in _ALWAYS_JOINT or not self.unsharded:
+                self.prepare()
+            if (channel := self._channel_for(point)) is not None:
                 channel.gate.meet(point, channel.number)
             elif self.params.changed():  # which a plain step has no need to know
-                self.lay_out()
+                self._lay_out_alone()
+
+    def _channel_for(self, point: Point) -> Channel | None:
+        return self.channel if point in _ALWAYS_JOINT else self.sharers
+
+    def _lay_out_alone(self) -> None:
+        if self.connection is None:
+            return self.lay_out()
+        with torch.inference_mode(False):
+            params = Parameters(self.groups, self.connection.select(self.groups))
+            self.inner_class.regroup(self.groups)
+            self.local.move_to(self.whole_layout(params))
 
     def attempt(self, point: Point, action: Callable[[], T]) -> T:
         """Runs an action on every rank, and raises on all of them if it raises on one."""
-        if (channel := self.channel) is None:
+        if (channel := self._channel_for(point)) is None:
             return action()
         try:
             result = action()
@@ -191,51 +274,95 @@ class Engine:
         self.prepare(keep_up=False)
         if (channel := self.channel) is not None:
             channel.gate.meet(Point.ADD_GROUP, channel.number)
-        added = self.attempt(Point.ADD_GROUP, lambda: Parameters(append()))
+
+        def checked() -> Parameters:
+            params = Parameters(added := append())
+            if not self.inner_class.obstacle(added):
+                self.inner_class.choose_partition(self.partition, added)
+            return params
+
+        params = self.attempt(Point.ADD_GROUP, checked)
+        obstacle = self.inner_class.obstacle(params.groups)
         if self.connection is not None:
-            self.connection.admit(added)
-        if self.status is not Status.ALONE:
-            claims.claim_more(self.averager, added.tensors)
+            params = self.connection.admit(params.groups)
+        if obstacle and self.sharers is not None:
+            self.leave_sharding(obstacle)
+        self.unsharded = self.unsharded or obstacle
+        if self.status is not Status.ALONE and not self.averager.resigned:
+            claims.claim_more(self.averager, params.tensors)
         self.grown = True
 
     def fold(self, point: Point) -> None:
-        """Takes the loop's edits into the parts now, which frees what it has made whole."""
+        """Takes the loop's edits into the parts now, which frees what it has made whole.
+
+        Edits that differ between the ranks stay, for the next step to find.
+        """
         if self.local.updater is not None:
             edits = self.attempt(point, self.local.stage)
-            if difference := self.local.difference(edits):
-                raise ValueError(difference)
-            with self.local.changing(edits):
-                pass
-            self.local.publish()
+            if not self.local.difference(edits):
+                with self.local.changing(edits):
+                    pass
+                self.local.publish()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.meet(Point.LOAD_STATE)
+        point = Point.LOAD_STATE
+        self.meet(point)
         stage = partial(state_dicts.stage, self.local, state_dict)
-        self.local.install(self.attempt(Point.LOAD_STATE, stage))
+        loaded, channel = self.attempt(point, stage), self.sharers
+        if channel and not channel.gate.same(
+            state_dicts.sampled(self.local, state_dict), point.value
+        ):
+            del loaded
+            self.leave_sharding("the ranks load different states; load the same on every rank")
+            loaded = stage()
+        self.local.install(loaded)
 
     def step(self, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
         self.has_peers()
-        self.prepare()
-        updater = self.local.updater
-        if updater is None:
+        if not self.unsharded:
+            self.prepare()
+        if self.local.updater is not None and not loss_scale.unscale(self.params, vars(optimizer)):
+            return
+        if self.sharers is not None and not self._step_together(keywords):
+            return
+        if self.unsharded:
+            self.keep_up_unsharded()
+        if (updater := self.local.updater) is None:
             step = _torch.bare_step_of(self.inner_class.base or self.inner_class.cls)
             return self._step_alone(partial(step, optimizer, **keywords))
-        if not loss_scale.unscale(self.params, vars(optimizer)):
-            return
         updater.keywords = keywords
-        if self.connection is None:
-            self._step_alone(partial(step_alone, self.local))
-        elif registry.backward is not None:
-            raise RuntimeError(
-                "step() was called during a backward pass, before the gradients are averaged; "
-                "call it after backward() has returned"
-            )
+        self._step_alone(partial(step_alone, self.local))
+
+    def keep_up_unsharded(self) -> None:
+        """Before a step that the ranks need not take together."""
+        self.check_open()
+        self.overlap.settle()
+        if self._may_need_updater() and self.params.changed():
+            self._lay_out_alone()
+        self._claim()
+        self.averager.note_step()
+
+    def _step_together(self, keywords: dict[str, Any]) -> bool:
+        """Returns whether the optimizer has left sharding instead."""
+        connection, updater = self.connection, self.local.updater
+        assert connection is not None and updater is not None
+        self._claim()
+        self.averager.check_finished()
+        connection.originals.forget()
+        updater.keywords = keywords
+        if self.inner_class.needs_hessian and keywords.get("hessian") is None:
+            reason: str | None = "its step differentiates the gradients; pass step(hessian=[...])"
         else:
-            claims.claim(self.averager)
-            self.averager.check_finished()
             self.notify_join()
-            self.connection.stepper.step()
-            ddp.collect_garbage_optimizers()
+            reason = connection.stepper.step()
+        if reason is None:
+            claims.collect_garbage_optimizers()
+            return False
+        if not (self._starts_alike or connection.stepper.steps):
+            if not discovery.wrappers(self.params.numbers):  # which would have copied them
+                raise ValueError(f"{reason}, or build the optimizer after the process group")
+        self.leave_sharding(reason)
+        return True
 
     def _step_alone(self, step: Callable[[], object]) -> None:
         try:
@@ -260,8 +387,24 @@ class Engine:
             else:
                 self.connection.close(orderly)
 
-    def retire(self) -> None:
-        """Lets go of the model. The state is served until every rank has retired."""
+    def let_go(self) -> None:
+        """Of the state, which is served until every rank has."""
+        if self.has_let_go:
+            return
+        self.has_let_go = True
+        self.local.let_go(orderly=False)
+        # A background save needs the link, which closes with the last optimizer.
+        self.local.shard.when_unused(partial(after_save, self._drop_state))
+
+    def _drop_state(self) -> None:
+        if self.connection is None:
+            self.local.release()
+        else:
+            self.connection.drop_state()
+        self._state_unused.set_result(None)
+
+    def retire(self, keep_gradients: bool = False) -> None:
+        """Lets go of the model too. Gradients that stay are served for as long as they do."""
         if self.closed:
             return
         self.status = Status.CLOSED
@@ -269,10 +412,8 @@ class Engine:
         arriving = self.overlap.close()
         deferred_connect.forget(self)
         if self.averager.reducer is not None:
-            abandon_gradients(self.averager.reducer.store)
-        self.local.let_go(orderly=False)
-        if self.connection is None:
-            self.local.shard.when_unused(self.local.release)
-        else:  # a background save needs the link, which closes with the last optimizer
-            drop = partial(self.connection.drop, arriving)
-            self.local.shard.when_unused(partial(after_save, drop))
+            abandon_gradients(self.averager.reducer.store, keep_gradients)
+        self.let_go()
+        if (connection := self.connection) is not None:
+            connection.originals.forget()
+            self._state_unused.add_done_callback(lambda _: connection.drop(arriving))

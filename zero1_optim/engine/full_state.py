@@ -6,16 +6,17 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor
 
 from ..comm.gate import Point
+from ..layout.parameters import listed
 from .engine import Engine
 
 
 @contextlib.contextmanager
 def full_state(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> Iterator[None]:
     engine.meet(Point.FULL_STATE)
-    numbers = engine.attempt(Point.FULL_STATE, lambda: _numbers(engine, params))
+    chosen = engine.attempt(Point.FULL_STATE, lambda: _chosen(engine, params))
     if engine.local.updater is not None:
         engine.local.shard.share_forms()
-        engine.local.view.make_whole(numbers)
+        engine.local.view.make_whole(chosen)
         engine.local.shard.wait_for_readers()  # as the loop may go on to collectives of its own
     try:
         yield
@@ -24,15 +25,15 @@ def full_state(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> Iter
         engine.fold(Point.FULL_STATE_END)
 
 
-def _numbers(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> list[int]:
-    numbers = engine.params.numbers
+def _chosen(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> list[Tensor]:
     if params is None:
-        return list(numbers.values())
+        return engine.params.tensors
+    known = set(map(id, listed(engine.groups)))
     chosen = [params] if isinstance(params, Tensor) else list(params)
     for position, param in enumerate(chosen):
-        if id(param) not in numbers:
+        if id(param) not in known:
             raise ValueError(
                 f"item {position} given to full_state() is not one of this optimizer's parameters; "
                 "pass tensors from its param_groups"
             )
-    return sorted({numbers[id(param)] for param in chosen})
+    return chosen

@@ -22,7 +22,7 @@ from ..comm.gate import Point
 from ..comm.link import Worker
 from ..comm.rpc import stream_apart
 from ..comm.team import Team
-from ..gradients import ddp
+from ..ddp import discovery
 from ..gradients.backward import finish_rounds
 from ..gradients.source import Source
 from ..layout.parameters import hyperparameters
@@ -131,7 +131,7 @@ class FollowHook(JoinHook):
         assert joinable is not None
         config = _torch.join_config(joinable)
         if config.enable and config.is_first_joinable:
-            if any(wrapper.joining for wrapper in ddp.wrappers(self._engine.params.numbers)):
+            if any(wrapper.joining for wrapper in discovery.wrappers(self._engine.params.numbers)):
                 raise ValueError("list the model first: Join([ddp_model, optimizer])")
             Join.notify_join_context(joinable)
 
@@ -172,7 +172,7 @@ class _Follower:
                     finish_rounds(team, meeting)
                 elif meeting.point is Point.STEP:
                     members[meeting.member].stepper.follow(meeting)
-                elif meeting.point not in (Point.BACKWARD, Point.DDP_REBUILD):
+                elif meeting.point not in (Point.BACKWARD, Point.DDP_FORWARD):
                     raise team.monitor.fail(
                         f"{meeting.point.value} needs every rank, but some have run out of inputs; "
                         "call it outside Join"

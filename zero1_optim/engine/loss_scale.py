@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from .. import _torch
-from ..layout.parameters import Parameters
+from ..layout.dtensors import locals_of
+from ..layout.parameters import Parameters, listed
 
 
 def handles_scale(unscales: bool, params: Parameters) -> bool:
@@ -28,7 +29,9 @@ def unscale(params: Parameters, told: dict[str, Any]) -> bool:
     if found_inf is not None and found_inf:
         return False
     if scale is not None:
-        grads = [p.grad for p in params.locals if p.grad is not None]
+        told["grad_scale"] = None  # or a step that turns out to be a plain one would unscale again
+        tensors = locals_of({id(param): param for param in listed(params.groups)}.values())
+        grads = [p.grad for p in tensors if p.grad is not None]
         with torch.no_grad():
             for device in {grad.device for grad in grads}:
                 _torch.foreach_div_([g for g in grads if g.device == device], scale.to(device))

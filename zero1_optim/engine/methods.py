@@ -19,9 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from ..comm.gate import Point
+from ..comm.gather import Gather
 from ..gradients.source import Source
 from ..layout.parameters import listed
-from ..update.gather import Gather
 from ..update.subclasses import own_methods, torch_base, writes_with_state
 from ..update.whole_shard import WholeShard
 from .engine import Engine
@@ -92,7 +92,7 @@ class _Touches(TorchFunctionMode):
 
 def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
     engine.meet(Point.METHOD)
-    updater, channel, layout = engine.local.updater, engine.channel, engine.layout
+    updater, channel, layout = engine.local.updater, engine.sharers, engine.layout
     assert isinstance(updater, WholeShard)
     local = engine.local
     edits = local.stage()
@@ -170,11 +170,11 @@ def _show(value: Any) -> Any:
 def _anywhere(engine: Engine, *flags: list[bool]) -> list[bool]:
     """For each position, whether any of the lists has it set on any rank."""
     mine = bytes(map(any, zip(*flags)))
-    return list(map(bool, engine.channel.gate.union(mine, _AWAITED) if engine.channel else mine))
+    return list(map(bool, engine.sharers.gate.union(mine, _AWAITED) if engine.sharers else mine))
 
 
 def _share(engine: Engine, gather: Gather, updated: list[bool]) -> None:
-    layout, channel = engine.layout, engine.channel
+    layout, channel = engine.layout, engine.sharers
     for bucket in layout.plan.buckets:
         if channel is not None and any(updated[span.param] for span in bucket.spans):
             gather.share([bucket], channel.on(layout.device(bucket)))

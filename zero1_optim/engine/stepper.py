@@ -2,31 +2,34 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from .. import _torch
-from ..comm.gate import Meeting, Point, digest
-from ..gradients.averager import Averager
+from .._registry import registry
+from ..comm.gate import Meeting, Point
+from ..comm.gather import Gather
+from ..gradients.averager import Averager, Unaveraged
 from ..gradients.round import Reducer
 from ..gradients.source import Source
+from ..gradients.stand_in import all_unfetched
 from ..layout.parameters import Layout
 from ..layout.plan import Bucket
 from ..overlap import Overlap
-from ..state.edits import Edits as StateEdits
+from ..state.edits import Edits
 from ..state.local_state import LocalState
-from ..update.gather import Gather
 from ..update.inner import InnerClass
 from . import agreement, join
 from .draws import own_draws
-from .edits import Edits, is_audited
+from .replicas import Agreed, Replicas
 
-# Flags at the gate.
-_UNAVERAGED = 1
-_STATE_IN_USE = 2  # some rank's loop uses or holds optimizer.state
-_STATE_EDITED = 4
+# Flags at the gate, beside those of `Unaveraged`.
+_STATE_IN_USE = 4  # some rank's loop uses or holds optimizer.state
+_STATE_EDITED = 8
+_IN_BACKWARD = 16
+_TOO_LATE = 32  # that pass has sent gradients away
+_WHOLE = 64  # some rank has a whole gradient
 
 
 @torch.no_grad()
@@ -68,39 +71,61 @@ def _mark_written(
     torch.autograd.graph.increment_version([p for p, on, group in triples if on and seen[group]])
 
 
+def _wants_averaging(meeting: Meeting) -> bool:
+    reasons = Unaveraged.ASSIGNED | Unaveraged.LOCAL | _IN_BACKWARD
+    return meeting.flags & reasons == Unaveraged.ASSIGNED
+
+
+def _in_backward(meeting: Meeting) -> str:
+    if meeting.flags & _TOO_LATE or meeting.followers:
+        raise RuntimeError(
+            "step() was called during a backward pass that had begun to average its gradients; "
+            'call it after backward() has returned, or pass grad_sync="external"'
+        )
+    return (
+        "step() is called during backward, when each rank has gradients of its own; call it after "
+        "backward() has returned"
+    )
+
+
 class Stepper:
     """The steps of one optimizer that has peers."""
 
     def __init__(self, averager: Averager, local: LocalState, overlap: Overlap) -> None:
         self.steps = 0
         self._averager, self._local, self._overlap = averager, local, overlap
-        self._warned: set[str] = set()
 
     def lay_out(self, reducer: Reducer) -> None:
         self._reducer, self._channel, self._layout = reducer, reducer.channel, reducer.store.layout
-        self._edits = Edits(self._layout.params, self._channel)
+        self._replicas = Replicas(self._layout.params, self._channel, self._local.inner_class)
 
-    def step(self) -> None:
-        with self._channel.monitor.uninterrupted(Point.STEP.value):
+    def step(self) -> str | None:
+        """Takes the step, or changes nothing and returns why the ranks are no longer replicas."""
+        channel = self._channel
+        with channel.monitor.uninterrupted(Point.STEP.value):
+            self._replicas.check_earlier_steps()
+            if _torch.running_task() != -1:
+                return self._meet_in_backward()
             edits = self._local.stage(may_doze=True)
-            while (agreed := self._agree(edits)) is None:
-                self._check_assigned()
-                with self._channel.monitor.together(Point.STEP.value):
+            meeting, gradients = self._meet(edits)
+            while _wants_averaging(meeting):
+                with channel.monitor.together(Point.STEP.value):
                     self._averager.finish_round()
-            meeting, gradients = agreed
-            self._check(meeting, gradients.stepping)
-            if meeting.followers:
-                written = self._edits.flagged(meeting.payload)
-                join.lead(self._channel, self._local, gradients, edits, written)
-            elif meeting.flags & _STATE_EDITED and (difference := self._local.difference(edits)):
-                raise ValueError(difference)
+                meeting, gradients = self._meet(edits)
+            if meeting.followers:  # whose rates and weights may lag
+                self._check_under_join(meeting, gradients.stepping)
+                written = self._replicas.flagged(meeting.payload)
+                join.lead(channel, self._local, gradients, edits, written)
+            elif difference := self._difference(meeting, gradients, edits):
+                return difference
             self._update(meeting, gradients, edits, self._overlap.enabled)
+        return None
 
     def follow(self, meeting: Meeting) -> None:
         """The same phases on a rank that has run out of inputs, under Join."""
-        if meeting.flags & _UNAVERAGED:
+        if _wants_averaging(meeting):
             return self._averager.finish_round()
-        self._check(meeting, None)
+        self._check_under_join(meeting, None)
         gradients, edits = join.follow(self._channel, self._local, self._source())
         self._update(meeting, gradients, edits, overlap=False)
 
@@ -108,69 +133,47 @@ class Stepper:
         sparse = self._layout.plan.partition == "tensors"
         return Source(self._layout, self._reducer.store, sparse)
 
-    def _agree(self, edits: StateEdits | None) -> tuple[Meeting, Source] | None:
-        """Meets the other ranks. Returns None if any has gradients that are not yet averaged."""
-        params, channel = self._layout.params, self._channel
-        grads = [param.grad for param in params.locals]
-        flags = _UNAVERAGED * self._averager.unaveraged(grads)
-        flags |= _STATE_IN_USE * self._local.view.awake | _STATE_EDITED * bool(
-            edits and edits.entries
-        )
-        edited = b"" if "weights" in self._warned else self._edits.flags(is_audited(self.steps))
-        mask = digest(bytes([grad is not None for grad in grads]))
-        groups = digest([sorted(g.items()) for g in agreement.show_hyperparameters(params.groups)])
-        gradients = self._source().take(grads)
-        meeting = channel.gate.meet(Point.STEP, channel.number, flags, (mask, groups), edited)
-        return None if meeting.flags & _UNAVERAGED else (meeting, gradients)
-
-    def _check(self, meeting: Meeting, stepping: list[bool] | None) -> None:
-        """Every rank takes the same branches here, as they follow from the meeting."""
-        channel, params = self._channel, self._layout.params
-        same_gradients, same_groups = meeting.agreed
-        if not same_gradients:
-            raise RuntimeError(agreement.gradient_difference(channel, params, stepping))
-        if meeting.followers:  # whose rates and weights may lag
-            return
-        if not same_groups and "groups" not in self._warned:
-            self._complain("groups", agreement.hyperparameter_difference(channel, params.groups))
-        if meeting.payload:
-            self._edits.compare(meeting.payload, wait=self.steps == 0)
-        if is_audited(self.steps):
-            self._edits.compare_gradients(wait=self.steps == 0)
-        for topic, difference in self._edits.differences():
-            self._complain(topic, difference)
-
-    def _complain(self, topic: str, difference: str | None) -> None:
-        """A difference from the start is a mistake; a later one should not end a long job."""
-        if difference is not None:
-            if self.steps == 0 and topic != "gradients":
-                raise ValueError(difference)
-            outcome = "Each piece now follows the rank that owns it"
-            if len(self._channel.topology.groups) > 1:
-                outcome += ", and the groups of shard_size drift apart, as DDP's replicas would"
-            self._warn(topic, f"{difference}. {outcome}")
-
-    def _check_assigned(self) -> None:
-        """Before the step averages gradients that no synchronized backward pass has."""
+    def _meet(self, edits: Edits | None) -> tuple[Meeting, Source]:
         grads = [param.grad for param in self._layout.params.locals]
-        if any(
-            type(g) is torch.Tensor and not g.is_inference() and _torch.version(g) for g in grads
-        ):
-            self._warn(
-                "assigned",
-                "step() is averaging gradients that were assigned outside autograd, or made under "
-                "no_sync() alone, and have been written in place since. If that was clipping or a "
-                "check for infinities, it saw only this rank's gradients. Average them yourself "
-                'before you clip, and pass grad_sync="external"',
-            )
+        flags = self._averager.unaveraged(grads) | _STATE_IN_USE * self._local.view.awake
+        flags |= _STATE_EDITED * bool(edits and edits.entries)
+        gradients, channel = self._source().take(grads), self._channel
+        flags |= _WHOLE * bool(gradients.wholes)
+        with torch.no_grad():
+            digests, written = self._replicas.brief(gradients)
+        return channel.gate.meet(
+            Point.STEP, channel.number, int(flags), digests, written
+        ), gradients
 
-    def _warn(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, stacklevel=2)
+    def _difference(self, meeting: Meeting, gradients: Source, edits: Edits | None) -> str | None:
+        if meeting.flags & _IN_BACKWARD:
+            return _in_backward(meeting)
+        with torch.no_grad():
+            unaveraged, whole = meeting.flags & Unaveraged.LOCAL, meeting.flags & _WHOLE
+            found = self._replicas.difference(meeting, gradients, bool(unaveraged), bool(whole))
+        return found or (self._local.difference(edits) if meeting.flags & _STATE_EDITED else None)
+
+    def _meet_in_backward(self) -> str:
+        channel = self._channel
+        if registry.backward is not None:
+            registry.backward.await_peers(channel.team)  # meetings go in order
+        sharded = all_unfetched(param.grad for param in self._layout.params.locals)
+        flags = _IN_BACKWARD | _TOO_LATE * any(g and g.unfinished for g in sharded)
+        self._averager.stepped_early = True
+        return _in_backward(channel.gate.meet(Point.STEP, channel.number, flags))
+
+    def _check_under_join(self, meeting: Meeting, stepping: list[bool] | None) -> None:
+        if meeting.flags & (Unaveraged.LOCAL | _IN_BACKWARD):
+            raise RuntimeError(
+                "step() was called with gradients that no backward pass has averaged, when some "
+                "ranks had run out of inputs under Join; use the plain optimizer for such a loop"
+            )
+        if not Agreed(*meeting.agreed).present:
+            params = self._layout.params
+            raise RuntimeError(agreement.gradient_difference(self._channel, params, stepping))
 
     def _update(
-        self, meeting: Meeting, gradients: Source, edits: StateEdits | None, overlap: bool
+        self, meeting: Meeting, gradients: Source, edits: Edits | None, overlap: bool
     ) -> None:
         layout, gate = self._layout, self._channel.gate
         gather = Gather(layout, math.inf if overlap else 2 * layout.bucket_bytes)
@@ -179,7 +182,7 @@ class Stepper:
             with self._draws(), self._local.stepping(edits, in_use), _torch.phase("update"):
                 self._update_and_send(gradients, gather, overlap)
             _mark_written(layout, gradients.stepping, self._local.inner_class, overlap)
-            self._edits.note_step()
+            self._replicas.note_step()
             if overlap:
                 self._overlap.leave_under_way(layout.params, gather)
             else:
@@ -189,7 +192,6 @@ class Stepper:
         self.steps += 1
         gate.steps = max(gate.steps, self.steps)
         self._averager.note_step()
-        self._reducer.store.note_step()
 
     def _draws(self) -> contextlib.AbstractContextManager[None]:
         inner_class = self._local.inner_class

@@ -2,8 +2,6 @@
 
 from torch import Tensor
 
-from .._registry import registry
-from ..gradients import ddp
 from ..layout.plan import part_numel
 from ..update.offload import is_offloaded
 from .engine import Engine
@@ -18,7 +16,9 @@ def summarise(engine: Engine) -> str:
     lines = [
         f"{engine.inner_class.name} over {len(params)} tensors, {trainable:,} trainable elements"
     ]
-    if reducer is None:
+    if engine.unsharded:
+        lines.append(f"nothing is sharded: {engine.unsharded}")
+    elif reducer is None:
         lines.append("one process: nothing is sharded")
     else:
         devices = [device for device in dict.fromkeys(params.devices) if device.type != "meta"]
@@ -49,8 +49,8 @@ def summarise(engine: Engine) -> str:
     places = dict.fromkeys(map(engine.options.update_device, params.devices))
     offloaded = " (offloaded)" * is_offloaded(engine.options, params)
     lines.append(f"the state is on {', '.join(map(str, places))}{offloaded}")
-    if reducer is not None and engine.averager.describe().startswith("external"):
-        lines.append(_gain_of_switching(engine))
+    if own := params.left_out():
+        lines.append(f"{len(own)} more tensors are outside DistributedDataParallel, and unsharded")
     return "\n".join(lines)
 
 
@@ -58,19 +58,3 @@ def state_bytes(engine: Engine) -> int:
     """What this rank holds."""
     values = (value for entry in engine.local.held().values() for value in entry.values())
     return sum(v.nbytes for v in values if type(v) is Tensor and not v.is_sparse)
-
-
-def _gain_of_switching(engine: Engine) -> str:
-    """An all-reduce is a reduce-scatter plus an all-gather, and we gather the weights as well."""
-    wrappers = ddp.wrappers(engine.params.numbers)
-    taking = {key for averager in registry.averagers for key in averager.params.numbers}
-    whole = sum(p.nbytes for p in engine.params.tensors if p.requires_grad)
-    buckets = any(not wrapper.ddp().gradient_as_bucket_view for wrapper in wrappers)
-    freed = whole - whole // engine.layout.plan.world_size + whole * buckets
-    gain = (
-        f'grad_sync="reduce_scatter" would send a third less and free about {freed:,} bytes on '
-        "each rank"
-    )
-    if obstacle := next(filter(None, (wrapper.obstacle(taking) for wrapper in wrappers)), None):
-        return f"{gain}, but DistributedDataParallel must keep averaging: {obstacle}"
-    return gain if wrappers else f"{gain}, in place of your own averaging"

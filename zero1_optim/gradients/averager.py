@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -12,24 +11,20 @@ from torch import Tensor
 from .. import _torch
 from .._registry import registry
 from ..comm.monitor import name_ranks
+from ..ddp import discovery
+from ..ddp.wrapper import Intent, Wrapper, withheld
 from ..layout.dtensors import local
 from ..layout.options import Options
-from ..layout.parameters import Parameters
-from . import claims, ddp
+from ..layout.parameters import Parameters, listed
+from . import claims
 from .backward import Backward
-from .ddp import Intent
-from .hooks import Hooks
+from .hooks import Hooks, watched
 from .pace import Pace
 from .reductions import AllReduce, ReduceScatter
 from .round import Reducer, Round, finish
 from .stand_in import ShardedGradient, aten, make_plain, plain, shortcut, unfetched
 from .store import UNFINISHED
 from .tied_embeddings import TiedEmbeddings
-
-IGNORED_REMEDY = (
-    "give it to a plain optimizer, or to a sharded one whose process_group is just the ranks "
-    "that hold equal copies of it"
-)
 
 
 class Owner(Protocol):
@@ -44,7 +39,9 @@ class Owner(Protocol):
 
     def notify_join(self) -> None: ...
 
-    def retire(self) -> None: ...
+    def let_go(self) -> None: ...
+
+    def retire(self, keep_gradients: bool = False) -> None: ...
 
 
 class Phase(enum.Enum):
@@ -62,6 +59,13 @@ class Origin(enum.Enum):
     AVERAGED = enum.auto()
 
 
+class Unaveraged(enum.IntFlag):
+    """What step() may find in ``p.grad``."""
+
+    ASSIGNED = enum.auto()  # by the loop, which has no wrapper, and so no other way to average it
+    LOCAL = enum.auto()  # what DDP would leave as it is on each rank
+
+
 class Averager:
     def __init__(self, owner: Owner, options: Options) -> None:
         self.owner, self.options = owner, options
@@ -70,17 +74,27 @@ class Averager:
         self.origins: dict[int, Origin] = {}  # by id()
         self.reducer: Reducer | None = None
         self.no_sync = 0
-        self.dropped = False
+        self.all_reduces = options.grad_sync == "all_reduce"
+        self.takes_over = options.grad_sync != "external"  # from a wrapper
+        self.dropped = self.dropped_everywhere = False
+        self.resigned = False  # it leaves all to DDP, as soon as no pass counts on it
+        self.stepped_early = False  # in a backward pass that has not ended yet
+        self._has_averaged = False
         self._tied = TiedEmbeddings()
         # Of the running pass.
         self.backward: Backward | None = None
         self.round: Round | None = None
-        self._wrappers: list[tuple[ddp.Wrapper, Intent]] = []
+        self._wrappers: list[tuple[Wrapper, Intent]] = []
         self.touched: set[int] = set()
 
     @property
     def params(self) -> Parameters:
         return self.owner.params
+
+    def offered(self) -> set[int]:
+        """The parameters, by id(), that it would average in a wrapper's place."""
+        held = map(id, listed(self.params.groups)) if self.takes_over else ()
+        return self.hooks.params.keys() & held
 
     # Hooks.
 
@@ -132,7 +146,7 @@ class Averager:
         self._tied.begin(self.hooks.params, self.hooks)
         if self.reducer is None and not self.no_sync:
             self.owner.prepare()
-        self._wrappers = ddp.intents(self.hooks.params)
+        self._wrappers = discovery.intents(self.hooks.params)
         intents = {intent for _, intent in self._wrappers}
         ours, held = self._divide(self._wrappers)
         if ours and _torch.in_compiled_autograd():
@@ -150,14 +164,14 @@ class Averager:
         team = self.reducer.channel.team
         self._check_wrappers(team.monitor.ranks)
         self.owner.notify_join()
-        if ours and torch.is_grad_enabled() and self.options.grad_sync != "all_reduce":
-            warnings.warn(
-                "backward(create_graph=True) leaves sharded gradients without a graph; to "
-                'differentiate p.grad, pass grad_sync="all_reduce" or use torch.autograd.grad',
-                stacklevel=2,
-            )
+        ours, held = self._divide(self._wrappers)  # of what may be a new layout
         if ours:
-            self.round, self.phase = self._open(*self._divide(self._wrappers)), Phase.REDUCING
+            if not self._has_averaged and watched([self.hooks.params[key] for key in ours]):
+                held = ours  # such a hook may call step(), which must find them
+            self._has_averaged = True
+            # Under create_graph the loop may differentiate them.
+            self.round = self._open(ours, held, whole=torch.is_grad_enabled())
+            self.phase = Phase.REDUCING
             pairs = zip(self.params.tensors, self.params.locals)
             carried = [p for p, holder in pairs if type(holder.grad) is ShardedGradient]
             self.hooks.add_before([p for p in carried if id(p) in self.hooks.params])
@@ -168,28 +182,43 @@ class Averager:
         """On an accelerator, which of the parameters that we will average this pass reaches."""
         if self.reducer is None or self.params.on_cpu:
             return None, b""
-        ours, _ = self._divide(ddp.intents(self.hooks.params))
+        ours, _ = self._divide(discovery.intents(self.hooks.params))
         keys = [key for key in self.params.numbers if key in ours]
         return (self.reducer, self.hooks.reached(keys)) if keys else (None, b"")
 
-    def _divide(self, wrappers: list[tuple[ddp.Wrapper, Intent]]) -> tuple[set[int], set[int]]:
+    def _divide(self, wrappers: list[tuple[Wrapper, Intent]]) -> tuple[set[int], set[int]]:
         """The parameters that we average in this pass, and those of them that DDP may write to."""
         intents = {intent for _, intent in wrappers} - {Intent.BARE}
         if self.no_sync or self.options.grad_sync == "external" or intents == {Intent.LOCAL}:
             return set(), set()
-        ours = self.hooks.params.keys() - ddp.withheld(wrappers)
+        ours = self.hooks.params.keys() - withheld(wrappers)
         # DDP may average these, and averaging again after it is harmless.
-        held = set().union(*(w.covered for w, intent in wrappers if intent is Intent.UNKNOWN))
+        held = set().union(*(w.covered for w, i in wrappers if i is Intent.AGAIN and w.has_buckets))
         params = self.hooks.params
         if not any(params[key].requires_grad for key in ours):
             return set(), set()
         return ours, held & ours
 
-    def _open(self, ours: set[int], held: set[int], following: bool = False) -> Round:
+    def _open(
+        self, ours: set[int], held: set[int], following: bool = False, whole: bool = False
+    ) -> Round:
         assert self.reducer is not None
         numbers = self.params.numbers
-        kind = AllReduce if self.options.grad_sync == "all_reduce" else ReduceScatter
+        self.reducer.store.in_ddps_place = bool(discovery.wrappers(numbers))
+        kind = AllReduce if self.all_reduces or whole else ReduceScatter
         return kind(self.reducer, {numbers[k] for k in ours}, {numbers[k] for k in held}, following)
+
+    def note_undefined(self) -> None:
+        """DDP leaves zeros where autograd brought nothing, unless it looks for unused ones."""
+        for wrapper, intent in self._wrappers if self.round is not None else ():
+            if intent is Intent.TAKEN and not getattr(
+                wrapper.ddp(), "find_unused_parameters", True
+            ):
+                for key in (wrapper.covered - self.touched) & self.hooks.params.keys():
+                    holder = local(param := self.hooks.params[key])
+                    if self.round and holder.grad is None and self.hooks.was_reached(param):
+                        holder.grad = torch.zeros_like(holder)
+                        self.round.present.add(self.params.numbers[key])
 
     def finish_round(self) -> None:
         """Averages outside a backward pass. All ranks call this together."""
@@ -206,9 +235,10 @@ class Averager:
             following = self.reducer.channel.following
             ours = set() if following else set(self.hooks.params)
             if registry.backward is not None:
-                ours -= ddp.withheld(ddp.intents(ours))
+                ours -= withheld(discovery.intents(ours))
             round_ = self._open(ours, set(), following)
             round_.start(Pace())
+        round_.is_last = self.dropped_everywhere
         yield round_
         self._note(self.touched, Origin.LOCAL)
         self._note(map(id, map(round_.params.tensors.__getitem__, round_.ours)), Origin.AVERAGED)
@@ -225,9 +255,10 @@ class Averager:
         if self.round is not None:
             self.round.reducer.broken = self.round
         self.backward, self.round, self._wrappers, self.touched = None, None, [], set()
+        self.stepped_early = False
         claims.sweep()
 
-    def reached_wrappers(self) -> list[tuple[ddp.Wrapper, Intent]]:
+    def reached_wrappers(self) -> list[tuple[Wrapper, Intent]]:
         return [pair for pair in self._wrappers if pair[0].holds_any(self.touched)]
 
     def is_left_behind(self, backward: Backward) -> bool:
@@ -237,16 +268,16 @@ class Averager:
         """
         if self.backward is not None or Origin.LOCAL not in self.origins.values():
             return False
-        wrappers = ddp.intents(params := self.hooks.params)
+        wrappers = discovery.intents(params := self.hooks.params)
         reached = [pair for pair in wrappers if pair[0] in backward.reached_wrappers()]
         self._note_what_ddp_averaged(reached)
         if self.no_sync or self.options.grad_sync == "external" or (wrappers and not reached):
             return False
-        ours = params.keys() - ddp.withheld(wrappers)
+        ours = params.keys() - withheld(wrappers)
         left = (key for key in ours if self.origins.get(key) is Origin.LOCAL)
         return any(local(params[key]).grad is not None for key in left)
 
-    def _note_what_ddp_averaged(self, reached: list[tuple[ddp.Wrapper, Intent]]) -> None:
+    def _note_what_ddp_averaged(self, reached: list[tuple[Wrapper, Intent]]) -> None:
         for wrapper, intent in reached:
             if intent is Intent.DDP:
                 self._note(wrapper.covered, Origin.AVERAGED)
@@ -288,23 +319,17 @@ class Averager:
                     f"optimizer is sharded over {name_ranks(ranks)}; give both the same "
                     'process_group, or pass grad_sync="external" to shard within part of DDP\'s'
                 )
-            # Over other ranks than DDP's, as for experts, the user has named the replicas.
-            for key in wrapper.ignored & params.numbers.keys() if theirs == ours else ():
-                if params.tensors[params.numbers[key]].requires_grad:
-                    raise ValueError(
-                        f"DistributedDataParallel was told to ignore "
-                        f"{params.label(params.numbers[key])}, so it may differ between ranks, "
-                        f"which a sharded parameter cannot; {IGNORED_REMEDY}"
-                    )
 
     # A step.
 
-    def unaveraged(self, grads: list[Tensor | None]) -> bool:
-        """Whether a gradient was assigned without a backward pass, or is left from no_sync."""
-        if self.options.grad_sync == "external":
-            return False
+    def unaveraged(self, grads: list[Tensor | None]) -> Unaveraged:
+        wrappers = discovery.wrappers(self.params.numbers)
+        if any(_torch.ddp_trains_locally(wrapper.ddp()) for wrapper in wrappers):
+            return Unaveraged.LOCAL
+        if self.options.grad_sync == "external" and not wrappers:
+            return Unaveraged(0)
         swapped = self.hooks.swapped()
-        if swapped is not None:
+        if swapped is not None and self.takes_over:
             raise RuntimeError(
                 f"{self.params.label(self.params.numbers[id(swapped)])} has lost its "
                 "gradient hooks to torch.utils.swap_tensors; convert or load the model before "
@@ -312,27 +337,30 @@ class Averager:
             )
         origins = map(self.origins.get, self.params.numbers)
         kinds = set(zip(origins, map(type, grads)))
-        return any(
-            origin is Origin.LOCAL or (origin is None and kind is not ShardedGradient)
-            for origin, kind in kinds
-            if kind is not type(None)
-        )
+        found = {
+            o for o, kind in kinds if kind is not type(None) and (o or kind is not ShardedGradient)
+        }
+        if Origin.LOCAL in found or (None in found and wrappers):
+            return Unaveraged.LOCAL
+        return Unaveraged.ASSIGNED if None in found else Unaveraged(0)
 
     def note_step(self) -> None:
         self.origins.clear()
-        ddp.note_step(self.params.numbers)
+        for wrapper in discovery.wrappers(self.params.numbers):
+            wrapper.note_step(self.params.numbers)
+        if self.reducer is not None:
+            self.reducer.reads.note_step()
+            self.reducer.store.clipped_at = None
 
     def describe(self) -> str:
         """The mode in force."""
-        mode = self.options.grad_sync
-        keys = self.hooks.params
-        wrappers = [w for w in ddp.wrappers(keys) if not w.covered.isdisjoint(keys)]
-        if mode == "external" or not wrappers:
-            return "reduce_scatter" if mode == "auto" else mode
-        obstacles = [wrapper.obstacle(ddp.taken_over()) for wrapper in wrappers]
-        if mode != "auto" and not any(obstacles):
-            return f"{mode}, in place of DistributedDataParallel"
-        return "external, by DistributedDataParallel"
+        if self.options.grad_sync == "external":
+            return "external"
+        keys, mode = self.params.numbers, "all_reduce" if self.all_reduces else "reduce_scatter"
+        wrappers = [w for w in discovery.wrappers(keys) if not w.covered.isdisjoint(keys)]
+        if obstacle := next(filter(None, (wrapper.obstacle() for wrapper in wrappers)), None):
+            return f"external, by DistributedDataParallel, as {obstacle}"
+        return mode + ", in place of DistributedDataParallel" * bool(wrappers)
 
 
 @shortcut(aten.add_.Tensor, aten.add.Tensor)

@@ -33,6 +33,8 @@ class Participant(Protocol):
 
     def reached_wrappers(self) -> list[Any]: ...
 
+    def note_undefined(self) -> None: ...
+
     def backward_ended(self) -> None: ...
 
 
@@ -83,6 +85,12 @@ class Backward:
                 pace = Eager(functools.partial(self.await_peers, team, True))
             round_.start(pace, none_carries)
 
+    def make_way(self) -> None:
+        """A forward pass runs inside this pass, as for a cached loss, and may be averaged."""
+        with registry.backward_lock:
+            if not self._members:
+                self._end()
+
     def reached_wrappers(self) -> set[Any]:
         """The DDP wrappers whose parameters this pass has reached."""
         return {wrapper for each in self.participants for wrapper, _ in each.reached_wrappers()}
@@ -122,12 +130,17 @@ class Backward:
 
     @_torch.never_compile_callback
     def _backward_done(self) -> None:
-        node = _torch.running_node()
-        if node is not None:  # only a reentrant checkpoint's inner pass has ended
-            self._resume_after(node)
+        if registry.backward is not self:
             return
+        node = _torch.running_node()
+        if node is not None and self._members:  # a pass inside another has ended
+            # A reentrant checkpoint's is a part of the outer one, unless it ran the wrapper itself.
+            if not any(wrapper.inside_node is node for wrapper in self.reached_wrappers()):
+                return self._resume_after(node)
         self._keeps_graph = _torch.keeps_graph()
         with registry.backward_lock, self._ending():
+            for participant in self.participants:
+                participant.note_undefined()
             for team in in_order(self._members):  # before DDP waits for a rank that may never come
                 self.await_peers(team)
             self._queue(self._ddp_done)  # a callback queued now runs after DDP's own
@@ -158,12 +171,18 @@ class Backward:
         # Where all ranks have the same rounds, as they usually do, the reports ride along.
         reports = b"".join(round_.report() for round_ in rounds.values())
         payload = reports if len(reports) <= PAYLOAD_BYTES else b""
-        behind = [
-            n for n, other in team.members.copy().items() if other.averager.is_left_behind(self)
-        ]
+        everyone = team.members.copy()
+        behind = [n for n, other in everyone.items() if other.averager.is_left_behind(self)]
         flags = sum({1 << number % SLOTS for number in (*rounds, *behind)})
-        digests = digest([[*rounds], behind]), 0
-        meeting = team.gate.meet(Point.BACKWARD_END, 0, flags, digests, payload)
+        flags |= sum(
+            {1 << SLOTS + n % SLOTS for n, m in everyone.items() if not m.averager.dropped}
+        )
+        meeting = team.gate.meet(
+            Point.BACKWARD_END, 0, flags, (digest([[*rounds], behind]),), payload
+        )
+        for number, member in everyone.items():
+            if not (meeting.flags >> SLOTS + number % SLOTS & 1 or meeting.followers):
+                member.averager.dropped_everywhere = True
         if payload and meeting.agreed[0] and not (behind or meeting.followers):
             _finish([team.members[number] for number in rounds], meeting.payload)
         else:

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..comm.transport.interface import Summand, Transfer
 from ..layout.plan import Bucket
 from .hooks import watched
-from .round import Round
+from .reads import all_gather
+from .round import Report, Round
 from .stand_in import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
 from .store import Gradient
 
@@ -60,7 +61,7 @@ class ReduceScatter(Round):
         # Someone kept these, and the shard is about to change under them.
         self.store.fetch(g for g in self.store.alive() if g not in carried and not g.unfinished)
         for old in carried:
-            old.unfinished = True
+            old.unfinished, old.ahead = True, None
         self.present.update(self._stand_ins)
         self._stand_ins = self.store.spares | self._stand_ins
         return weights
@@ -96,18 +97,23 @@ class ReduceScatter(Round):
     def use_on_this_stream(self, device: torch.device) -> None:
         self.store.record_stream(torch.accelerator.current_stream(device))
 
-    def publish(self, present: set[int], unsent: list[Bucket]) -> None:
-        _, kept = self.shares()
+    def publish(self, report: Report, unsent: list[Bucket]) -> None:
+        (_, kept), present = self.shares(), report.present
         for bucket in unsent:
             if any(span.param in present for span in bucket.spans):
                 self.store.reserve(bucket)
                 self.store.land(bucket, None, 0.0, kept)
         self.store.measure(list(dict.fromkeys(self.params.devices)))
+        wanted = present if self.is_last else self.reducer.reads.expect(report.read) & present
+        wholes = all_gather(self.layout, self.channel, self.store.parts, wanted) if wanted else {}
         for param in present & self.ours:
             tensor = self.params.locals[param]
             grad = self._stand_ins[param] if param in self._stand_ins else self._stand_in(param)
             gradient = grad.gradient
             gradient.factor, gradient.zero, gradient.unfinished = 1.0, False, False
+            if param in wholes:
+                gradient.ahead = wholes.pop(param)
+                self.store.spares.pop(param, None)  # it would keep the whole gradient alive
             if tensor.grad is not grad:
                 tensor.grad = grad
             # Autograd accumulates in place, so whoever holds the old tensor expects the average.
@@ -154,6 +160,8 @@ class AllReduce(Round):
     def __init__(self, *args: Any) -> None:
         self._averages: dict[int, tuple[Tensor, float]] = {}
         super().__init__(*args)
+        for device in dict.fromkeys(self.params.devices):
+            self.channel.native(device)
 
     def carry(self) -> list[float]:
         fetch(self.params.locals[param].grad for param in self.ours)  # another optimizer's
@@ -183,11 +191,11 @@ class AllReduce(Round):
             if tensor is not None and tensor.device == device:
                 tensor.record_stream(torch.accelerator.current_stream(device))
 
-    def publish(self, present: set[int], unsent: list[Bucket]) -> None:
+    def publish(self, report: Report, unsent: list[Bucket]) -> None:
         share, _ = self.shares()
-        for param in present & self.ours:
-            tensor, grad = self.params.locals[param], self.gradient(param)
-            grad = torch.empty_like(tensor) if grad is None else grad.detach()
+        for param in report.present & self.ours:
+            tensor, own = self.params.locals[param], self.gradient(param)
+            grad = torch.empty_like(tensor) if own is None else own.detach()
             flat = grad.view(-1) if grad.is_contiguous() else grad.new_empty(grad.numel())
             for bucket, span in self.plan.spans[param]:
                 total, scale = self._averages[bucket.number]
@@ -196,6 +204,6 @@ class AllReduce(Round):
                 torch.mul(wide, share * scale, out=flat[span.start : span.stop])
             if not grad.is_contiguous():
                 grad.copy_(flat.view(grad.shape))
-            if tensor.grad is None:
+            if own is None:
                 tensor.grad = grad
         self._averages.clear()

@@ -25,6 +25,7 @@ from ..layout.options import Options
 from ..layout.plan import Bucket
 from .hooks import is_watched
 from .pace import Pace, catch_up
+from .reads import Reads
 from .store import GradientStore
 
 _AWAITED = "the end of a backward pass"
@@ -34,12 +35,8 @@ class Reducer:
     """What lasts from one round to the next."""
 
     def __init__(self, store: GradientStore, options: Options, channel: Channel) -> None:
-        self.number, self.store, self.options, self.channel = (
-            channel.number,
-            store,
-            options,
-            channel,
-        )
+        self.store, self.options, self.channel = store, options, channel
+        self.number, self.reads = channel.number, Reads()
         self.broken: Round | None = None  # of a backward pass that raised, until it is drained
         plan, tensors = store.layout.plan, store.layout.params.tensors
         self.order = list(plan.order)
@@ -60,6 +57,7 @@ class Report(NamedTuple):
     needed: int  # buckets up to the last that some rank has to send
     present: set[int]
     late: set[int]
+    read: set[int]  # whole, since the last round
     stamps: list[int]  # for each bucket, when rank 0 completed it; 0 if never
 
 
@@ -82,6 +80,7 @@ class Round:
         self.in_flight_bytes = 0
         self.pace = Pace()
         self.divide_by_all = reducer.divide_by_all
+        self.is_last = False  # of an optimizer that is gone, so a plain one will read all
         self._following, self._held = following, held
         self._sent: set[int] = set()
         self._late: set[int] = set()
@@ -140,7 +139,7 @@ class Round:
         """Keeps the allocator from reusing early what other streams made for `publish`."""
         raise NotImplementedError
 
-    def publish(self, present: set[int], unsent: list[Bucket]) -> None:
+    def publish(self, report: Report, unsent: list[Bucket]) -> None:
         """Puts the averages in ``p.grad``."""
         raise NotImplementedError
 
@@ -200,24 +199,26 @@ class Round:
     def report(self) -> bytes:
         """This rank's part of the `Report`, which is the bitwise union of the ranks' parts."""
         counts = [(1 << count) - 1 for count in (self.launched, self.needed())]
-        sets = [_to_bits(self.present), _to_bits(self._late)]
+        sets = map(_to_bits, (self.present, self._late, self.store.read))
         stamps = self._stamps if self.channel.rank == 0 else [0] * len(self._stamps)
-        fields = [n.to_bytes(size, "little") for n, size in zip(counts + sets, self._field_bytes)]
+        fields = [
+            n.to_bytes(size, "little") for n, size in zip((*counts, *sets), self._field_bytes)
+        ]
         return self._format.pack(*fields, *stamps)
 
     def read_report(self, data: bytes) -> Report:
         fields = self._format.unpack(data)
-        launched, needed, present, late = (int.from_bytes(f, "little") for f in fields[:4])
+        launched, needed, *sets = (int.from_bytes(field, "little") for field in fields[:5])
         counts = launched.bit_length(), needed.bit_length()
-        return Report(*counts, _from_bits(present), _from_bits(late), list(fields[4:]))
+        return Report._make((*counts, *map(_from_bits, sets), list(fields[5:])))
 
     @property
     def _field_bytes(self) -> list[int]:
-        return [-(-n // 8) for n in 2 * [len(self.plan.buckets)] + 2 * [len(self.params)]]
+        return [-(-n // 8) for n in 2 * [len(self.plan.buckets)] + 3 * [len(self.params)]]
 
     @functools.cached_property
     def _format(self) -> struct.Struct:
-        return struct.Struct("<{}s{}s{}s{}s{}I".format(*self._field_bytes, len(self.plan.buckets)))
+        return struct.Struct(f"<{'s'.join(map(str, self._field_bytes))}s{len(self.plan.buckets)}I")
 
     def finish(self, report: Report) -> None:
         """All ranks call this together, once they have launched alike."""
@@ -231,7 +232,7 @@ class Round:
         for device in {stream.device for stream in self._streams}:
             if self._join_streams(device):
                 self.use_on_this_stream(device)
-        self.publish(report.present, [self.plan.buckets[n] for n in reducer.order[self.launched :]])
+        self.publish(report, [self.plan.buckets[n] for n in reducer.order[self.launched :]])
         stamps = [stamp or math.inf for stamp in report.stamps]
         reducer.order, reducer.stamps = (
             sorted(reducer.order, key=stamps.__getitem__),
@@ -268,8 +269,8 @@ class Round:
             elif source.layout is not torch.strided:
                 raise RuntimeError(
                     f"{self.params.label(span.param)} has a sparse gradient, which "
-                    "ShardedOptimizer cannot average. Wrap the model in DistributedDataParallel "
-                    'with grad_sync="auto", or build the layer with sparse=False'
+                    "ShardedOptimizer cannot average. Wrap the model in DistributedDataParallel, "
+                    "or build the layer with sparse=False"
                 )
             elif elsewhere:
                 source.record_stream(torch.accelerator.current_stream(device))

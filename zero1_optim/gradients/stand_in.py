@@ -58,9 +58,9 @@ class ShardedGradient(StandIn):
         self.gradient = Gradient(gradient.store, gradient.param)  # aliases keep the old one
         self.is_alias = False
         self.gradient.fill(plain(tensor).detach())
-        param = gradient.store.layout.params.locals[gradient.param]
+        param = gradient.store.holder(gradient.param)
         same = (tensor.dtype, tensor.device, tensor.shape) == (self.dtype, self.device, self.shape)
-        if param.grad is self and not same:
+        if param is not None and param.grad is self and not same:
             param.grad = self.gradient.full
 
     @_torch.never_compile
@@ -165,11 +165,12 @@ def make_gradients_plain(store: GradientStore) -> None:
             param.grad = plain(grad)
 
 
-def abandon_gradients(store: GradientStore) -> None:
+def abandon_gradients(store: GradientStore, keep_sharded: bool = False) -> None:
     """Leaves in ``p.grad`` what has been fetched, and else None."""
     store.spares.clear()
     for param, grad in _attached(store):
-        param.grad = grad.gradient.full
+        if not keep_sharded or grad.gradient.unfinished or grad.gradient.full is not None:
+            param.grad = grad.gradient.full
 
 
 def _attached(store: GradientStore) -> Iterator[tuple[Tensor, ShardedGradient]]:
@@ -180,8 +181,16 @@ def _attached(store: GradientStore) -> Iterator[tuple[Tensor, ShardedGradient]]:
 
 def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.Tag.inplace_view in func.tags and isinstance(args[0], ShardedGradient):
-        raise RuntimeError(f"{func} cannot reshape a sharded gradient in place; clone() it first")
-    fetch(leaves([args, list(kwargs.values())]))
+        raise RuntimeError(
+            f"{func} cannot reshape a sharded gradient in place; clone() it first, or pass "
+            'grad_sync="external" under DistributedDataParallel, or else "all_reduce"'
+        )
+    sharded = [t for t in leaves([args, list(kwargs.values())]) if type(t) is ShardedGradient]
+    if func.namespace == "c10d" or (func is aten.copy_.default and args[0] is sharded[0]):
+        sharded[0].gradient.store.check_not_averaging(func.namespace == "c10d")
+    elif func.overloadpacket in _CLAMPS:
+        sharded[0].gradient.store.note_clipping()
+    fetch(sharded)
     originals: dict[int, Tensor] = {}
     args = _unwrap(args, originals)
     kwargs = {key: _unwrap(value, originals) for key, value in kwargs.items()}
@@ -230,6 +239,8 @@ def _scale(tensors: Sequence[Tensor], factor: Factor) -> list[Tensor]:
             continue
         old = gradient.factor
         if id(old) not in products:
+            if gradient.store.normed:
+                gradient.store.note_clipping()
             products[id(old)] = old, old * factor
         gradient.factor = products[id(old)][1]
     return rest
@@ -240,7 +251,7 @@ def _norms(gradients: Sequence[Gradient], dtypes: Sequence[torch.dtype]) -> list
     norms = []
     for gradient, dtype in zip(gradients, dtypes):
         store = gradient.store
-        device = store.layout.params.devices[gradient.param]
+        store.normed, device = True, store.layout.params.devices[gradient.param]
         if gradient.zero:
             norms.append(torch.zeros((), dtype=dtype.to_real(), device=device))
             continue
@@ -255,7 +266,8 @@ def _norms(gradients: Sequence[Gradient], dtypes: Sequence[torch.dtype]) -> list
 
 
 def _alias(func: Any, tensor: ShardedGradient) -> Any:
-    return stand_in(tensor.gradient, tensor, is_alias=True) if unfetched(tensor) else NotImplemented
+    watched = unfetched(tensor) or tensor.gradient.store.clipped_at is not None
+    return stand_in(tensor.gradient, tensor, is_alias=True) if watched else NotImplemented
 
 
 def _view(func: Any, tensor: ShardedGradient, shape: Sequence[int]) -> Any:
@@ -301,7 +313,7 @@ def _scaled(func: Any, tensor: Tensor, other: Any) -> Any:
     promotes = isinstance(other, Tensor) and (other.dim() > 0 or tensor.dim() == 0)
     if gradient is None or gradient.zero or factor is None or promotes:
         return NotImplemented
-    return stand_in(Gradient(gradient.store, gradient.param, gradient.factor * factor), tensor)
+    return stand_in(gradient.times(factor), tensor)
 
 
 def _foreach_scale_(func: Any, tensors: list[Tensor], other: Any) -> Any:
@@ -316,7 +328,7 @@ def _zero_(func: Any, tensor: Tensor, value: Any = 0) -> Any:
     gradient = unfetched(tensor)
     if gradient is None or value != 0:
         return NotImplemented
-    gradient.zero, gradient.unfinished = True, False
+    gradient.zero, gradient.unfinished, gradient.ahead = True, False, None
     return tensor
 
 
@@ -333,10 +345,13 @@ def _unscale_(func: Any, tensors: list[Tensor], found_inf: Tensor, inverse_scale
         return NotImplemented
     norms = torch.stack(_norms(gradients, [torch.float64] * len(gradients)))
     found_inf.masked_fill_(~norms.isfinite().all(), 1)
+    for gradient in gradients:  # to unscale is not to clip
+        gradient.store.normed = False
     rest = _scale(tensors, factor)
     return _run_on_plain(func, (rest, found_inf, inverse_scale), {}) if rest else None
 
 
+_CLAMPS = {aten.clamp_, aten.clamp_min_, aten.clamp_max_, *_torch.FOREACH_CLAMPS_}
 _DIVISIONS = {aten.div_.Tensor, aten.div_.Scalar, aten.div.Tensor, *_torch.FOREACH_DIV_}
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     func: shortcut

@@ -6,10 +6,9 @@ to take part. Scaling and zeroing are noted in a `Gradient`, and leave the shard
 """
 
 import math
-import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,30 +24,45 @@ from ..layout.plan import Bucket, Piece, part_numel
 
 Factor = float | Tensor  # a tensor on accelerators, where reading its value would stall
 
-_FETCHING_STEPS = 3  # in a row, before a warning
 _FETCH_BYTES = 1 << 25
 
 UNFINISHED = (
     "belongs to a backward pass that is still running or that raised. After an error, call "
-    'zero_grad() before going on. To read gradients during backward, use grad_sync="all_reduce"'
+    'zero_grad() before going on. To read gradients during backward, pass grad_sync="external" '
+    'under DistributedDataParallel, or else "all_reduce"'
 )
+
+
+class _Lease:
+    """Held by every gradient that may yet be fetched."""
 
 
 class Gradient:
     """One parameter's averaged gradient as this rank sees it: the shards, times a factor."""
 
-    __slots__ = ("store", "param", "factor", "zero", "full", "alias", "unfinished", "__weakref__")
+    __slots__ = "store param factor zero full alias ahead unfinished lease __weakref__".split()
 
     def __init__(self, store: "GradientStore", param: int, factor: Factor = 1.0) -> None:
         self.store, self.param, self.factor = store, param, factor
         self.zero = False  # not a factor of 0, which would keep infinities
         self.full: Tensor | None = None  # once fetched, this is the gradient
+        self.ahead: Tensor | None = None  # the shards, if they were gathered in case of a read
         self.unfinished = False
+        self.lease = store.lease
         store.issued.append(weakref.ref(self))
 
     def fill(self, full: Tensor) -> None:
         """``full`` may become ``p.grad``. Assigning to its ``.data`` must not reach its views."""
         self.alias, self.full = full.detach(), full
+        self.ahead = self.lease = None
+
+    def times(self, factor: Factor) -> "Gradient":
+        product = Gradient(self.store, self.param, self.factor * factor)
+        product.ahead, product.lease = (
+            None if self.ahead is None else self.ahead.clone(),
+            self.lease,
+        )
+        return product
 
 
 class GradientStore:
@@ -56,6 +70,12 @@ class GradientStore:
         self.layout = layout
         self.issued: list[weakref.ref[Gradient]] = []
         self.spares: dict[int, Any] = {}  # stand-ins that the next round may use again
+        self.read: set[int] = set()  # the parameters whose data was needed since the last round
+        self.lease: _Lease | None = _Lease()
+        self.in_ddps_place = False  # else the loop may believe that its gradients are local
+        self.normed = False  # whether the loop has asked for a norm since the last round
+        self.clipped_at: int | None = None  # the count of its collectives when it then scaled
+        self._holders: list[weakref.ref[Tensor]] | None = None
         self._options = options
         self._service = VersionedService("gradient", "a gradient", self._read)
         self._channel: Channel | None = channel
@@ -70,11 +90,29 @@ class GradientStore:
         self._piece_norms: dict[int, Tensor] = {}
         self._owners: dict[tuple[int, ...], Tensor] = {}
         self._norms: dict[torch.device, Tensor] = {}
-        self._fetched, self._fetching_steps = False, 0
         channel.serve(self._service.name, self._service.serve)
 
-    def close(self) -> None:
+    def outlive_optimizer(self, when_unused: Callable[[], None]) -> None:
+        """The stand-ins stay in ``p.grad``, so the store must not keep the parameters alive."""
+        self.spares.clear()
+        params = self.layout.params
+        self._holders = list(map(weakref.ref, params.locals)) if self.alive() else []
+        self.layout = Layout(params.without_tensors(), self.layout.plan, self.layout.rank)
+        lease, self.lease = self.lease, None
+        weakref.finalize(lease, when_unused).atexit = False
+
+    def holder(self, param: int) -> Tensor | None:
+        if self._holders is None:
+            return self.layout.params.locals[param]
+        return self._holders[param]() if self._holders else None
+
+    def close(self, withdraw: bool = False) -> None:
+        if withdraw and self._channel is not None:
+            self._channel.withdraw(self._service.name)
         self._channel = None
+        self.free()
+
+    def free(self) -> None:
         for held in (self._shards, self.parts, self._views, self.spares):
             held.clear()
 
@@ -142,6 +180,7 @@ class GradientStore:
         """Opens the landed shard to the peers, and shares the norms of all gradients."""
         assert self._channel is not None
         params = self.layout.params
+        self.read, self.normed, self.clipped_at = set(), False, None
         with self._service.changing():
             self._channel.mark(devices)
         for device in devices:
@@ -181,6 +220,10 @@ class GradientStore:
                 if gradient.zero:
                     gradient.fill(self._blank(gradient.param).zero_())
                     continue
+                self.read.add(gradient.param)
+                if gradient.ahead is not None:
+                    gradient.fill(self._finished(gradient, gradient.ahead))
+                    continue
                 batch.append(gradient)
                 nbytes += 4 * self.layout.plan.numels[gradient.param]
                 if nbytes > _FETCH_BYTES or len(batch) == MAX_ITEMS:
@@ -189,17 +232,25 @@ class GradientStore:
             if batch:
                 self._assemble(batch)
 
-    def note_step(self) -> None:
-        if self._fetching_steps < _FETCHING_STEPS:
-            self._fetching_steps = self._fetching_steps + 1 if self._fetched else 0
-            self._fetched = False
-            if self._fetching_steps == _FETCHING_STEPS:
-                warnings.warn(
-                    "this loop reads or writes whole gradients at every step, and each must be "
-                    'fetched from the ranks that own it. The result is right, but grad_sync="all_'
-                    'reduce" would be faster',
-                    stacklevel=2,
+    def note_clipping(self) -> None:
+        if not self.in_ddps_place and self.clipped_at is None and self._channel is not None:
+            self.clipped_at = self._channel.monitor.users_collectives()
+
+    def check_not_averaging(self, collective: bool) -> None:
+        """Before a ``collective`` on a gradient, or else a copy into one that may follow one."""
+        if self.clipped_at is not None and self._channel is not None:
+            if collective or self._channel.monitor.users_collectives() != self.clipped_at:
+                raise RuntimeError(
+                    "this loop clips its gradients and then averages them, but backward() has "
+                    "averaged them already, so it did not clip this rank's own; pass "
+                    'grad_sync="external" to ShardedOptimizer'
                 )
+
+    def _finished(self, gradient: Gradient, whole: Tensor) -> Tensor:
+        if isinstance(gradient.factor, Tensor) or gradient.factor != 1:
+            whole.mul_(gradient.factor)
+        contiguous = self.layout.params.locals[gradient.param].is_contiguous()
+        return whole if contiguous else self._blank(gradient.param).copy_(whole)
 
     def _assemble(self, gradients: list[Gradient]) -> None:
         if self._channel is None:
@@ -207,7 +258,6 @@ class GradientStore:
                 "this gradient was spread over the ranks by a ShardedOptimizer that is gone; "
                 "clone() a gradient to keep it"
             )
-        self._fetched = True
         plan, rank = self.layout.plan, self.layout.rank
         pieces = {g.param: plan.pieces(g.param) for g in gradients}
         wanted: dict[int, dict[int, None]] = defaultdict(dict)

@@ -1,5 +1,6 @@
 """Tells tensors apart where they lie, without a copy on the host or a wait for the device."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,7 @@ _CHUNK_WORDS = 1 << 21  # each takes 8 bytes while its chunk is summed
 _ROW_WORDS = 1 << 10
 _WORDS = {1: torch.uint8, 2: torch.int16}  # wider elements are int32s, whose top bit still counts
 _ODD = 0x2545F4914F6CDD1D
+_SAMPLES = 32
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -35,6 +37,32 @@ def checksum(tensor: Tensor) -> Tensor:
         total.mul_(_ODD).add_(sums.mul_(weights[_ROW_WORDS : _ROW_WORDS + rows]).sum())
         del flat, words, grid  # before the next are made
     return total
+
+
+def checksums(tensors: list[Tensor]) -> list[int]:
+    """This waits for the device."""
+    started = [None if tensor.is_meta else checksum(tensor) for tensor in tensors]
+    return [0 if total is None else int(total) for total in started]
+
+
+def sample(tensor: Tensor, turn: int = 0) -> Tensor:
+    """Some dozens of elements, evenly spread. It is a view if the tensor is contiguous."""
+    numel = tensor.numel()
+    stride = numel // _SAMPLES | 1  # odd, or all would lie in one column
+    start = turn * _ODD % stride
+    if tensor.is_contiguous():
+        count = -((start - numel) // stride)
+        return tensor.as_strided((count,), (stride,), tensor.storage_offset() + start)
+    return tensor.take(torch.arange(start, numel, stride, device=tensor.device))
+
+
+def joined_bytes(flat: list[Tensor], device: torch.device) -> Tensor:
+    """The bytes of some 1-D tensors, dtype after dtype."""
+    by_dtype = defaultdict(list)
+    for tensor in flat:
+        by_dtype[tensor.dtype].append(tensor)
+    blocks = [torch.cat(tensors).view(torch.uint8) for tensors in by_dtype.values()]
+    return torch.cat(blocks) if blocks else torch.empty(0, dtype=torch.uint8, device=device)
 
 
 def _weights(count: int, device: torch.device) -> Tensor:

@@ -9,6 +9,12 @@ class NotShardedWarning(UserWarning):
     """Something is left unsharded. The results are DDP's, with more memory or time."""
 
 
+def notify_plain(name: str, reason: str) -> None:
+    notify_not_sharded(
+        f"{name} goes on as the plain optimizer, with all of its state on every rank: {reason}"
+    )
+
+
 def notify_not_sharded(message: str) -> None:
     """Points at the innermost line of the user's own code."""
     stack = traceback.walk_stack(sys._getframe())

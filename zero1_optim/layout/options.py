@@ -86,10 +86,12 @@ class Options:
     def shards_at_once(self, params: list[torch.Tensor], connect: bool) -> bool:
         """Whether a new optimizer's state is in parts from the start."""
         peers = connect and dist.is_initialized() and dist.get_world_size(self.process_group) > 1
-        return peers or any(
-            self.update_dtype(p.dtype) != p.dtype or self.update_device(p.device) != p.device
-            for p in params
-        )
+        return peers or self.updates_copies(params)
+
+    def updates_copies(self, params: list[torch.Tensor]) -> bool:
+        """Whether some parameter is updated in another dtype or place than its own."""
+        kinds = {(param.dtype, param.device) for param in params}
+        return any((self.update_dtype(t), self.update_device(d)) != (t, d) for t, d in kinds)
 
     def bucket_bytes(self, shards: int) -> int:
         """By default a rank's shard of a bucket is 1 MiB or more, as small messages are slow."""

@@ -1,11 +1,12 @@
 """The user's parameters as one numbered list, and how they are laid out over the ranks."""
 
+import copy
 import functools
 import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,10 +42,14 @@ def _fingerprint(groups: Groups) -> list[list[Any]]:
 
 
 class Parameters:
-    """A snapshot of the parameter groups. A tensor that is listed twice has one number."""
+    """A snapshot of the parameter groups. A tensor that is listed twice has one number.
 
-    def __init__(self, groups: Groups) -> None:
+    With ``only``, a set of id()s, any other tensor is `left_out`: it is each rank's own.
+    """
+
+    def __init__(self, groups: Groups, only: Container[int] | None = None) -> None:
         self.groups = groups
+        self.is_partial = only is not None and any(id(p) not in only for p in listed(groups))
         self.tensors: list[Tensor] = []
         self.numbers: dict[int, int] = {}  # by id(): a weak reference would forbid swap_tensors
         self.group_of: list[int] = []
@@ -53,6 +58,8 @@ class Parameters:
         for index, group in enumerate(groups):
             names = itertools.chain(group.get("param_names", ()), itertools.repeat(None))
             for param, name in zip(group["params"], names):
+                if only is not None and id(param) not in only:
+                    continue
                 if self.numbers.setdefault(id(param), len(self.tensors)) == len(self.tensors):
                     self.tensors.append(param)
                     self.group_of.append(index)
@@ -67,18 +74,40 @@ class Parameters:
         self.dtypes = [p.dtype for p in self.tensors]
         self.devices = [p.device for p in self.tensors]
         self.on_cpu = all(device.type == "cpu" for device in self.devices)
-        self._fingerprint = _fingerprint(groups)
-        self._places = list(map(_PLACE, listed(groups)))
+        self._fingerprint = _fingerprint(self._numbered())
+        self._places = list(map(_PLACE, listed(self._numbered())))
 
     def __len__(self) -> int:
         return len(self.tensors)
 
+    @property
+    def addresses(self) -> list[int]:
+        """Where the parameters lay at the last call of `changed`."""
+        return self._fingerprint[-1]
+
+    def left_out(self) -> list[Tensor]:
+        everything = listed(self.groups) if self.is_partial else ()
+        return [param for param in everything if id(param) not in self.numbers]
+
+    def without_tensors(self) -> "Parameters":
+        """A copy that keeps no parameter alive."""
+        other = copy.copy(self)
+        likes = [torch.empty_like(param, device="meta") for param in self.locals]
+        other.groups, other.tensors, other.locals = [], likes, likes
+        return other
+
+    def _numbered(self) -> Groups:
+        if not self.is_partial:
+            return self.groups
+        return [{"params": [p for p in g["params"] if id(p) in self.numbers]} for g in self.groups]
+
     def changed(self) -> bool:
         """Whether a parameter has been added, replaced, moved, cast or resized since."""
-        now, then = _fingerprint(self.groups), self._fingerprint
+        groups = self._numbered()
+        now, then = _fingerprint(groups), self._fingerprint
         if now == then:
             return False
-        if now[:-1] != then[:-1] or list(map(_PLACE, listed(self.groups))) != self._places:
+        if now[:-1] != then[:-1] or list(map(_PLACE, listed(groups))) != self._places:
             return True
         if self.distributed or len(set(now[-1])) < len(set(then[-1])):  # or two are tied by .data
             return True
@@ -104,18 +133,19 @@ class Parameters:
             for p, shape, group in zip(self.tensors, self.shapes, self.group_of)
         ]
 
-    def check_separate(self) -> None:
+    def shared_memory(self) -> str | None:
         """Two parameters over the same memory would get different owners, and lose updates."""
         first: dict[tuple[torch.device, int], int] = {}
         for number, p in enumerate(self.locals):
             if self.tensors[number].requires_grad and p.numel() and not p.is_meta:
                 other = first.setdefault((p.device, p.data_ptr()), number)
                 if other != number:
-                    raise ValueError(
+                    return (
                         f"{self.label(other)} and {self.label(number)} are two tensors over the "
                         "same memory; tie weights by using one Parameter in both places "
                         "(b.weight = a.weight)"
                     )
+        return None
 
     def _check(self, number: int, param: Tensor) -> None:
         if param.layout is not torch.strided or torch.nn.parameter.is_lazy(param):
@@ -155,7 +185,7 @@ class Layout:
         return self.params.devices[bucket.spans[0].param]
 
     def waves(
-        self, buckets: Iterable[Bucket], limit_bytes: int, owner_bytes: float = math.inf
+        self, buckets: Iterable[Bucket], limit_bytes: float, owner_bytes: float = math.inf
     ) -> Iterator[list[Bucket]]:
         """Cuts buckets into stretches that are a single bucket, or that fit both limits.
 

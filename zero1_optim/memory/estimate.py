@@ -15,7 +15,7 @@ from ..layout.parameters import Groups, Parameters, hyperparameters, listed
 from ..layout.plan import make_plan
 from ..layout.topology import Topology
 from ..layout.traits import traits_of
-from ..update.inner import InnerClass, check_constructor, check_groups
+from ..update.inner import InnerClass, check_constructor
 from .count import parse_count
 from .trial import trial_state_bytes
 
@@ -83,7 +83,7 @@ def estimate_memory(
     """The memory that ``ShardedOptimizer(base_cls, params, ...)`` will take on the fullest rank.
 
     Left out are activations, the optimizer's temporaries, the buffers of the caller's own process
-    group, and what DistributedDataParallel adds. For a model in DDP, pass ``grad_sync="external"``.
+    group, and the buckets of a DistributedDataParallel that keeps averaging.
     Several ranks on accelerators get an allowance of 1 GB for each private NCCL communicator.
 
     Args:
@@ -163,7 +163,6 @@ def _resolve_options(inner_class: InnerClass, groups: Groups) -> None:
     for group in groups:
         inner_class.note_group(hyperparameters(group), group)
     sketch = check_constructor(inner_class, groups)
-    check_groups(inner_class, sketch.param_groups)
     inner_class.defaults = sketch.defaults
     for group, resolved in zip(groups, sketch.param_groups):
         group.update(hyperparameters(resolved))

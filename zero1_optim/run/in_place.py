@@ -3,14 +3,11 @@
 It reports its old class as ``__class__``, which is what pickle and Lightning's proxies ask.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
-from .. import _torch
-from ..gradients import ddp
 from ..layout.options import Options
 from ..optimizer import ShardedOptimizer, shard_in_place
 
@@ -27,18 +24,11 @@ class InPlace(ShardedOptimizer):
     def __init__(self, *args: Any, **kw: Any) -> None:
         """Some scripts reset an optimizer by calling this again."""
         shard_again, cls = self._shard_again, self._base_cls
-        intents = [intent for _, intent in ddp.intents(self._engine.params.numbers)]
         self.close()
         del self._engine, self._after_step, self._shard_again
         vars(object)["__class__"].__set__(self, cls)
         cls.__init__(self, *args, **kw)
         shard_again(self)
-        if ddp.Intent.TAKEN in intents and type(self) is cls:
-            warnings.warn(
-                "the optimizer was reset after a forward pass and is no longer sharded, so nothing "
-                "averages that pass's gradients. Reset it before the forward pass",
-                stacklevel=2,
-            )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -48,19 +38,6 @@ class InPlace(ShardedOptimizer):
         result = super()._step_shard(*args, **kw)
         self._after_step(self)
         return result
-
-    @_torch.never_compile
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        added = set(map(id, self.param_groups[-1]["params"]))
-        if added.difference(*(wrapper.covered for wrapper in ddp.wrappers(added))):
-            warnings.warn(
-                "add_param_group() was given tensors that no DistributedDataParallel wrapper "
-                "averages. As the optimizer is sharded, they now have the first rank's values, and "
-                "their gradients are averaged. If each rank should train its own, give them an "
-                "optimizer of their own",
-                stacklevel=4,
-            )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_plain().__reduce_ex__(protocol)

@@ -3,13 +3,12 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import _torch
-from ..layout.parameters import listed
 
 _SHARING = re.compile(r"\bdist(ributed)?\.(all_gather|all_to_all|broadcast|reduce_scatter)")
 
@@ -36,24 +35,10 @@ def _divides_work(cls: type) -> bool:
     return hasattr(cls, "consolidate_state_dict")
 
 
-def obstacle(
-    optimizer: Optimizer, wrappers: list[DistributedDataParallel], covered: Collection[int]
-) -> str | None:
-    """``covered`` are the parameters, by id(), that the wrappers keep equal on all ranks."""
-    for param in listed(optimizer.param_groups):
-        if id(param) not in covered:
-            return (
-                f"it also holds a tensor of shape {tuple(param.shape)} that no "
-                "DistributedDataParallel wrapper covers, which may differ between ranks; give "
-                "that tensor an optimizer of its own"
-            )
-        if _torch.is_stepped_in_backward(param):
-            return "its parameters are updated during the backward pass"
+def obstacle(wrappers: list[DistributedDataParallel]) -> str | None:
     for wrapper in wrappers:
         if wrapper.process_group is not wrappers[0].process_group:
             return "its parameters are in DistributedDataParallel wrappers of two process groups"
         if _torch.join_config(wrapper).enable:
             return "under Join the ranks take different numbers of steps"
-        if _torch.ddp_trains_locally(wrapper):
-            return "under post-local SGD each rank trains weights of its own"
     return None

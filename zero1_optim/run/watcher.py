@@ -119,13 +119,8 @@ class Watcher:
     def _before_forward(self, wrapper: DistributedDataParallel, args: Any) -> None:
         if wrapper in self._wrappers and torch.is_grad_enabled() and self._due(wrapper):
             gc.collect()  # else ranks would differ in the discarded optimizers that they still have
-            known = _torch.forward_pre_hooks(wrapper)
             for optimizer in self._due(wrapper):
                 self._attempt(optimizer)
-            # torch listed this pass's hooks before the sharded optimizers added theirs.
-            for hook in _torch.forward_pre_hooks(wrapper):
-                if hook not in known:
-                    hook(wrapper, args)
 
     def _before_step(self, optimizer: Optimizer, arguments: list[Any]) -> _Plain | None:
         """Lightning runs the forward pass in a closure, when the plain step is under way."""
@@ -203,15 +198,15 @@ class Watcher:
         """Returns why it never can, which all ranks agree on."""
         group = wrappers[0].process_group
         names = {key: name for w in wrappers for key, name in self._names(w).items()}
-        params = [names.get(id(param), "") for param in listed(optimizer.param_groups)]
-        objection = obstacle(optimizer, wrappers, names)
+        params = [names[id(p)] for p in listed(optimizer.param_groups) if id(p) in names]
+        objection = obstacle(wrappers)
         outcome = vote.vote(group, type(optimizer).__name__, params, objection)
         if outcome == vote.LATE:
             late = "some rank has no such optimizer, or does not train with it at the same time"
             return late if last else None
         if outcome != vote.YES:
             return outcome
-        options = {"grad_sync": _default_grad_sync(wrappers), **self._options}
+        options = dict(self._options)
         if group is not torch.distributed.group.WORLD:
             options["process_group"] = group
         try:
@@ -223,12 +218,6 @@ class Watcher:
         assert isinstance(optimizer, InPlace)
         self._report.sharded(optimizer)
         return None
-
-
-def _default_grad_sync(wrappers: list[DistributedDataParallel]) -> str:
-    """Lightning's manual optimization steers DDP inside the forward pass, too late for us."""
-    manual = any(getattr(w.module, "automatic_optimization", None) is False for w in wrappers)
-    return "auto" if manual else "reduce_scatter"
 
 
 def _add_to_later_joins(sharded: Mapping[Any, list[Any]]) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._registry import registry
 from ..layout.notice import notify_not_sharded
 from ..layout.options import Options
-from ..layout.parameters import Groups, Layout, Parameters
+from ..layout.parameters import Groups, Layout, Parameters, listed
 from ..update import offload
 from ..update.elementwise import Elementwise
 from ..update.inner import InnerClass
@@ -156,12 +156,15 @@ class LocalState:
     @contextlib.contextmanager
     def stepping(self, edits: Edits | None, in_use: bool) -> Iterator[None]:
         """A change by the class's code. ``in_use`` says that some rank's view is awake."""
+        assert self.updater is not None
+        self.updater.whole_state = self.view.state
         with self.changing(edits):
             if self._cast_from:
-                self._follow_casts()
+                self._follow_casts(self.shard.parts)
             if in_use and not self.inner_class.elementwise:
                 self.shard.hold_values()
             yield
+        self.updater.whole_state = {}
 
     def end_step(self, in_use: bool) -> None:
         self.view.used = False
@@ -205,13 +208,13 @@ class LocalState:
                         )
 
     @torch.inference_mode(False)
-    def _follow_casts(self) -> None:
+    def _follow_casts(self, state: State) -> None:
         """The state follows a cast of the model only now, as the loop might have cast it back."""
         params = self.layout.params
         for key, was in self._cast_from.items():
             param = params.tensors[params.numbers[key]]
             old, new = self.options.update_dtype(was), self.options.update_dtype(param.dtype)
-            entry = self.shard.parts.get(param, {})
+            entry = state.get(param, {})
             if new == param.dtype:
                 entry.pop(MASTER, None)
             for name in entry.keys() - {"step"}:
@@ -220,22 +223,21 @@ class LocalState:
 
     # Other layouts, and other state. All ranks call these together.
 
-    def move_to(self, layout: Layout, plain: bool = False) -> None:
-        """Moves the state to its owners under a new layout. If ``plain``, each rank gets all."""
+    def move_to(self, layout: Layout) -> None:
+        """Moves the state to its owners under a new layout."""
         channel, view = self.shard.channel, self.view
-        if channel is not None and not plain:
+        if channel is not None:
             ranks = [channel.monitor.ranks[rank] for rank in channel.topology.sharing]
             self.inner_class.check_sums(layout.params.groups, ranks)
-        kind = None if plain else self._kind(layout.params)
+        kind = self._kind(layout.params)
         if kind is None and self.updater is None:
             return self.shard.move_to(layout)
+        leaving = [p for p in layout.params.left_out() if id(p) in self.layout.params.numbers]
         kept, loaded = ({}, None) if self.updater is None else self._migrate(layout)
         with self.changing(None):
             self.shard.move_to(layout)
             self._replace_parts(loaded.state if loaded else {})
-            if kind is None:
-                self._follow_casts()
-            else:
+            if kind is not None:
                 self.updater = kind(
                     layout, self.inner_class, self.options, self.shard.parts, channel
                 )
@@ -244,20 +246,49 @@ class LocalState:
         # Entries that the parts did not have are edits, which the next change will fold.
         new = set(range(len(layout.params))) - set(kept.values())
         self.publish(skip={n for n, entry in view.entries(new).items() if entry})
+        if leaving:
+            view.make_whole(leaving)
+            self._fit_unsharded(leaving)
         if kind is None:
-            self.make_plain()
+            self.unshard()
 
-    def make_plain(self) -> None:
-        """Gives every rank the whole state, with its own edits. The class then steps by itself."""
-        view = self.view
-        view.make_whole(range(len(self.layout.params)))
+    def unshard(self, keep: bool = True) -> None:
+        """Gives every rank the whole state, with its own edits, or else none of it.
+
+        From then on it is as in a lone process.
+        """
+        view, params = self.view, self.layout.params
+        if keep and self.updater is not None:
+            view.get()
+            if not offload.is_offloaded(self.options, params):  # else it goes to the host
+                view.make_whole(params.tensors)
         with registry.state_lock, torch.inference_mode(False), torch.no_grad():
             view.loans.end()
             view.claim({})
         self.shard.wait_for_readers()
         with self.shard.changing():
             self._replace_parts({})
-            self.updater = None
+            self.updater = self.shard.channel = None
+            self._follow_casts(view.state)
+        if keep:
+            self.move_to(Layout.whole(params, self.options.bucket_bytes(1)))
+
+    def _fit_unsharded(self, params: list[Tensor]) -> None:
+        """A parameter that is left out has no master, and its state lies beside it."""
+        if not self.options.updates_copies(params):
+            return
+        fused = (g for g in self.groups if g.get("fused") or g.get("capturable"))
+        counts_on_device = set(map(id, listed(list(fused))))
+        for param in params:
+            entry, wide = self.view.state.get(param, {}), self.options.update_dtype(param.dtype)
+            entry.pop(MASTER, None)
+            for key, value in entry.items():
+                if isinstance(value, Tensor) and value.dim():
+                    entry[key] = value.to(
+                        param.device, param.dtype if value.dtype == wide else None
+                    )
+                elif isinstance(value, Tensor) and id(param) in counts_on_device:
+                    entry[key] = value.to(param.device)
 
     def _kind(self, params: Parameters) -> type[Updater] | None:
         """None where the user's class can run as it is."""
@@ -318,10 +349,12 @@ class LocalState:
                 group.clear()  # in place: schedulers and wrappers hold these dicts
                 group.update(kept | values)
             self._cast_from.clear()
+            own = [param for param in self.layout.params.left_out() if param in loaded.state]
+            for key in list(loaded.state) if self.updater is None else own:
+                value = loaded.state.pop(key)
+                view.state[key] = with_strides_of(key, value) if isinstance(key, Tensor) else value
+            self._fit_unsharded(own)
             if self.updater is None:
-                for key, value in loaded.state.items():
-                    strided = isinstance(key, Tensor)
-                    view.state[key] = with_strides_of(key, value) if strided else value
                 return
         self.shard.wait_for_readers()
         with self.changing(None):
@@ -333,7 +366,7 @@ class LocalState:
         """What a wrapper keeps in the entries is saved in parts, and used whole."""
         keys = {key for entry in self.shard.forms().values() for key in entry}
         if others := {key for key in keys if not self.inner_class.uses_key(key)}:
-            self.view.make_whole(range(len(self.layout.params)), only_unsharded=True)
+            self.view.make_whole(self.layout.params.tensors, only_unsharded=True)
             self.shard.wait_for_readers()
             with self.shard.changing():
                 for param in self.layout.params.tensors:

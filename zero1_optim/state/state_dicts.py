@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .._registry import registry
+from ..comm.gate import digest
+from ..layout.checksum import joined_bytes, sample
 from ..layout.dtensors import undistributed
 from ..layout.parameters import listed
 from ..update.plain_format import Loaded
@@ -38,6 +40,17 @@ def stage(local: LocalState, state_dict: Mapping[str, Any], own_hooks: bool = Fa
         return form.unpack(state_dict, layout.params, keys, parts, local.keeps_dtypes)
 
 
+def sampled(local: LocalState, state_dict: Mapping[str, Any]) -> int:
+    """Tells apart state dicts that `stage` has accepted, by a sample of each plain tensor."""
+    numbers, found = local.layout.params.numbers, []
+    for param, key in zip(listed(local.groups), listed(state_dict["param_groups"])):
+        entry = undistributed(state_dict["state"].get(key, {})) if id(param) in numbers else {}
+        for name, value in sorted(entry.items(), key=lambda item: repr(item[0])):
+            if type(value) is Tensor and not value.is_sparse and local.inner_class.uses_key(name):
+                found.append(sample(value.detach()).cpu())
+    return digest(joined_bytes(found, HOST).numpy().tobytes())
+
+
 def stage_parts(
     local: LocalState,
     header: Mapping[str, Any],
@@ -56,14 +69,15 @@ class Divided:
         params = listed(local.groups)
         try:
             state, saved = dict(state_dict["state"]), listed(state_dict["param_groups"])
-            keys = dict(zip(map(numbers.__getitem__, map(id, params)), saved, strict=True))
+            keys = dict(zip(map(id, params), saved, strict=True))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 'a hook or the class has taken "state" or "param_groups" out of the state dict, or '
                 "parameters out of its groups, so it cannot be divided among the ranks; only add "
                 "items and change values, or save optimizer.state_dict() with torch.save"
             ) from error
-        self._entries = {n: undistributed(state.pop(key, {})) for n, key in keys.items()}
+        self._whole = {param: undistributed(state.pop(key, {})) for param, key in keys.items()}
+        self._entries = {number: self._whole.pop(param) for param, number in numbers.items()}
         groups = [dict(group) for group in state_dict["param_groups"]]
         self.header = {**state_dict, "state": state, "param_groups": groups}
         self._edits: Edits | None = None
@@ -77,10 +91,12 @@ class Divided:
         return self._local.difference(self._edits, self._entries.__getitem__)
 
     def parts(self) -> dict[int, State]:
-        if self._edits is None:
-            return self._entries
-        with registry.state_lock, torch.no_grad():
-            return {n: self._edits.part(n, copy=False) for n in self._local.layout.parts}
+        """By each parameter's id(). The entries of those that are left out are whole."""
+        parts, layout = self._entries, self._local.layout
+        if self._edits is not None:
+            with registry.state_lock, torch.no_grad():
+                parts = {n: self._edits.part(n, copy=False) for n in layout.parts}
+        return self._whole | {id(layout.params.tensors[n]): part for n, part in parts.items()}
 
     def _place(self, number: int, tensor: Tensor) -> tuple[torch.device, torch.dtype]:
         return self._local.options.update_device(tensor.device), tensor.dtype

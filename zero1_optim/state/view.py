@@ -135,13 +135,13 @@ class View:
         pinned, self._claimed, self._pinned, self.awake = bool(self._pinned), {}, set(), True
         return pinned
 
-    def make_whole(self, numbers: Iterable[int], only_unsharded: bool = False) -> None:
+    def make_whole(self, params: Iterable[Tensor], only_unsharded: bool = False) -> None:
         """Turns the stand-ins of some entries into plain tensors, on this rank."""
-        params = self._shard.layout.params.tensors
+        state = self.get()
         cells = {
             tensor.cell: None
-            for number in numbers
-            for key, value in self.get().get(params[number], {}).items()
+            for param in params
+            for key, value in state.get(param, {}).items()
             if not (only_unsharded and self._is_sharded(key))
             for tensor in _tensors_of(local_value(value))
             if type(tensor) is ShardedState

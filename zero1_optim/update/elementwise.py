@@ -7,9 +7,10 @@ from collections import defaultdict
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..comm.gather import Gather
 from ..gradients.source import Source
+from ..layout.parameters import hyperparameters
 from ..layout.plan import Bucket
-from .gather import Gather
 from .runs import Run
 from .slots import Slot
 from .updater import Updater
@@ -40,6 +41,17 @@ class Elementwise(Updater):
             self._run(list(slots), [], grads, gather, step)
         for run, bucket in runs:  # last, as they work in the packed copy of the bucket
             self._update_run(run, source, gather.packed(bucket))
+
+    def end(self) -> None:
+        super().end()
+        if self._params.is_partial:
+            numbers, members = self._params.numbers, {}
+            for index, group in enumerate(self._params.groups):
+                members[index] = [param for param in group["params"] if id(param) not in numbers]
+                self._groups[index].update(hyperparameters(group))
+            self._select(members)
+            with self._with_unsharded():
+                self._step(self.inner, **self.keywords)
 
     def state_replaced(self) -> None:
         for run, _ in itertools.chain(*self._stretches.values()):

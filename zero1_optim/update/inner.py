@@ -51,7 +51,7 @@ class InnerClass:
         self.elementwise = self.base in ELEMENTWISE
         self.from_torch = issubclass(cls, TORCH_CLASSES)
         self._keys = self.base and state_keys(self.base) | {MASTER}
-        self._probes: dict[str, Probe] = {}
+        self._probes: dict[str, Probe | str] = {}  # or why that kind of group cannot be sharded
         self._given_by_param: dict[int, dict[str, Any]] = {}
         self._of_the_object: Attributes | None = None
         self.draws = False  # whether its step is known to draw random numbers
@@ -209,11 +209,10 @@ class InnerClass:
         return self.build([[stand_ins[p] for p in g["params"]] for g in groups], groups), stand_ins
 
     def choose_partition(self, wanted: str, groups: Groups) -> str:
-        """Returns "elements" or "tensors", or refuses a class that cannot be divided so.
-
-        ``groups`` are the last that were noted.
-        """
-        probes = self._check(groups, self.given[len(self.given) - len(groups) :])
+        """Returns "elements" or "tensors", or refuses a class that cannot be divided so."""
+        if obstacle := self.obstacle(groups):
+            raise ValueError(f"{self.name} cannot be sharded: {obstacle}")
+        probes = [probe for probe in self._probes.values() if isinstance(probe, Probe)]
         if wanted == "auto":
             return "elements" if self.elementwise else "tensors"
         if wanted == "elements" and not self.elementwise:
@@ -227,45 +226,48 @@ class InnerClass:
                 )
         return wanted
 
-    def _check(self, groups: Groups, options_of: Groups) -> list[Probe]:
-        """Refuses a class that cannot be sharded at all. Returns a probe for each kind of group."""
+    def obstacle(self, groups: Groups) -> str | None:
+        """Why it cannot be sharded at all. ``groups`` are the last that were noted."""
+        if any(
+            group.get("differentiable", self.arguments.get("differentiable")) for group in groups
+        ):
+            return "with differentiable=True autograd must follow the step, which other ranks take"
         if self.base is not None:
-            return []
-        keywords = inspect.signature(self.cls.step).parameters
-        if "closure" in keywords and keywords["closure"].default is inspect.Parameter.empty:
-            raise self._refusal(Needs.CLOSURE)
+            return None
+        closure = inspect.signature(self.cls.step).parameters.get("closure")
+        if closure is not None and closure.default is inspect.Parameter.empty:
+            return Needs.CLOSURE.value
         if self.sums_over_ranks(groups):  # which the probe must not start
-            return []
-        probes = self._probes
-        for given, group in zip(options_of, groups):
+            return None
+        for given, group in zip(self.given[len(self.given) - len(groups) :], groups):
             # A class may pick its algorithm by group, but hardly by the value of a float.
             kind = repr({k: v if isinstance(v, bool | str) else None for k, v in given.items()})
-            if group["params"] and kind not in probes:
-                options, like = self._options(given, group, [0] * 3), group["params"][0]
-                probe = Probe(self._for_probe, options, like)
-                needs = probe.needs()
-                if needs is Needs.POSITION and packages.is_told_positions(self.cls):
-                    needs = None
-                if needs is Needs.GRAPH and "hessian" in keywords:
-                    self.needs_hessian = True
-                elif needs is not None:
-                    setting = self._setting(options, like) if needs is Needs.MODEL else None
-                    raise self._refusal(needs, setting)
-                repeats_closure, writes_idle = probe.habits()
-                if repeats_closure:
-                    raise self._refusal(Needs.CLOSURE)
-                self.writes_idle |= writes_idle
-                self.writes_unseen |= probe.writes_unseen()
-                self.draws |= probe.draws
-                probes[kind] = probe
-        return list(probes.values())
+            if group["params"] and kind not in self._probes:
+                options = self._options(given, group, [0] * 3)
+                self._probes[kind] = self._probe(options, group["params"][0])
+        return next((found for found in self._probes.values() if isinstance(found, str)), None)
 
-    def _refusal(self, needs: Needs, setting: str | None = None) -> ValueError:
-        remedy = f"Pass {setting}, or use" if setting else "Use"
-        return ValueError(
-            f"{self.name} cannot be sharded: {needs.value}. {remedy} it as a plain optimizer under "
-            "DistributedDataParallel"
-        )
+    def _probe(self, options: dict[str, Any], like: Tensor) -> Probe | str:
+        probe = Probe(self._for_probe, options, like)
+        needs = probe.needs()
+        if needs is Needs.GRAPH and "hessian" in inspect.signature(self.cls.step).parameters:
+            self.needs_hessian = True
+        elif needs and not (needs is Needs.POSITION and packages.is_told_positions(self.cls)):
+            setting = self._setting(options, like) if needs is Needs.MODEL else None
+            return f"{needs.value}; pass {setting}" if setting else needs.value
+        repeats_closure, writes_idle = probe.habits()
+        self.writes_idle |= writes_idle
+        self.writes_unseen |= probe.writes_unseen()
+        self.draws |= probe.draws
+        return Needs.CLOSURE.value if repeats_closure else probe
+
+    def sums_over_model(self, groups: Groups) -> bool:
+        """Whether it needs a sum over all tensors, which the ranks make together."""
+        return self.sums_over_ranks(groups) or packages.clips_whole_model(self.cls, self.defaults)
+
+    def reads_option(self, key: str) -> bool:
+        """Whether the step on the shard may read a value of a group."""
+        return self.base is None or key in self.defaults
 
     def _setting(self, options: dict[str, Any], like: Tensor) -> str | None:
         """Looks for an argument with which the class no longer depends on the whole model."""
@@ -326,11 +328,3 @@ def check_constructor(inner_class: InnerClass, groups: Groups) -> Optimizer:
             "reach only some of them; cast the model first"
         )
     return sketch
-
-
-def check_groups(inner_class: InnerClass, groups: Groups) -> None:
-    if any(group.get("differentiable") for group in groups):
-        raise ValueError(
-            f"{inner_class.name} with differentiable=True cannot be sharded, as autograd cannot "
-            "follow a step that other ranks take; use the plain optimizer"
-        )

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..comm.gather import Gather
 from ..gradients.source import Source
 from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters
 from ..layout.plan import Bucket
 from . import packages
 from .elementwise import Elementwise
-from .gather import Gather
 from .inner import InnerClass
 from .slots import Slot, own_ranges
 from .updater import Updater, gradients_of
@@ -33,8 +33,7 @@ def check_class(inner_class: InnerClass, groups: Groups) -> None:
     reasons = {
         "capturable=True keeps state on the device": any(g.get("capturable") for g in groups),
         "its kernels are made for the device": packages.is_blockwise(inner_class.cls),
-        "its step needs sums over the whole model": inner_class.sums_over_ranks(groups)
-        or packages.clips_whole_model(inner_class.cls, inner_class.defaults),
+        "its step needs sums over the whole model": inner_class.sums_over_model(groups),
     }
     reason = next((reason for reason, holds in reasons.items() if holds), None)
     if reason := reason or inner_class.failure_on_host(groups):

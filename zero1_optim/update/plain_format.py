@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _torch
 from ..comm import codec
 from ..layout.options import Options
-from ..layout.parameters import Groups, Parameters, hyperparameters
+from ..layout.parameters import Groups, Parameters, hyperparameters, listed
 from .inner import InnerClass
 from .masters import MASTER
 from .reshard import copy_value, unwrapped
@@ -73,6 +73,7 @@ class PlainFormat:
             params.numbers[id(param)]: key
             for group, saved_group in zip(self._groups, state_dict["param_groups"])
             for param, key in zip(group["params"], saved_group["params"])
+            if id(param) in params.numbers
         }
         for number, key in keys.items():
             for name, value in state_dict["state"].get(key, {}).items():
@@ -121,6 +122,10 @@ class PlainFormat:
                 saved = state[keys[number]]
                 device = self._options.update_device(param.device)
                 loaded[param] = _mended(cast, saved, device, unchanged or number in keep_dtypes)
+        for param, key in zip(listed(self._groups), listed(state_dict["param_groups"])):
+            if id(param) not in params.numbers and key in state:
+                cast = self._sketch.state[self._stand_ins[param]]
+                loaded[param] = _mended(cast, state[key], param.device, False)
         for group, sketched in zip(groups, self._sketch.param_groups):
             group.update({k: sketched[k] for k in ("param_names",) if k in sketched})
         return Loaded(loaded, groups)

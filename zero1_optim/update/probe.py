@@ -43,7 +43,7 @@ class Needs(enum.Enum):
     MODEL = "its step depends on the whole model, through sums or pairs of parameters"
     POSITION = "its step depends on a parameter's position in the list, which differs on a shard"
     CLOSURE = "its step evaluates the closure itself, and so depends on the whole model"
-    GRAPH = "its step differentiates the gradients, and averaged gradients have no graph"
+    GRAPH = "its step differentiates the gradients, and a shard of them has no graph"
     COLLECTIVES = "its step runs collectives of its own, which assume every rank has every tensor"
     OTHER_STATE = "it keeps state outside optimizer.state, where other ranks cannot save it"
 

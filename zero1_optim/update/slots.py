@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..comm.gather import Gather
 from ..layout.options import Options
 from ..layout.parameters import Layout
 from ..layout.plan import Piece, part_numel
-from .gather import Gather
 from .runs import CPU_SLICE_NUMEL
 
 

@@ -4,6 +4,7 @@ The state has one entry for each parameter's part. The inner optimizer borrows v
 call, and keeps none.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,11 +15,11 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..comm.channel import Channel
+from ..comm.gather import Gather
 from ..gradients.source import Source
 from ..layout.options import Options
 from ..layout.parameters import Layout, hyperparameters
 from ..layout.plan import Bucket
-from .gather import Gather
 from .inner import InnerClass
 from .masters import MASTER, Pairs, copy_all, take_up_edits
 from .runs import State
@@ -53,6 +54,7 @@ class Updater:
         self._groups = list(self.inner.param_groups)
         self._step = _torch.bare_step(self.inner)
         self.keywords: dict[str, Any] = {}  # of the running step
+        self.whole_state: State = {}  # has the entries of the parameters that are left out
         self._turn = 0
         self._before: dict[int, State] = {}
         fresh = [slot for slot in self._slots if not state.get(slot.outer)]
@@ -87,6 +89,14 @@ class Updater:
 
     def end(self) -> None:
         self._before = {}  # or it would keep alive what the loop replaces or moves
+
+    @contextlib.contextmanager
+    def _with_unsharded(self) -> Iterator[None]:
+        """Lends the inner optimizer the state of the parameters that are each rank's own."""
+        own, state = self._params.left_out(), self.whole_state
+        self.inner.state.update({param: state[param] for param in own if param in state})
+        yield
+        state.update({p: self.inner.state.pop(p) for p in own if p in self.inner.state})
 
     def _gradients(self, slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
         return gradients_of(slots, source, copies)

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..comm.gather import Gather
 from ..gradients.source import Source
-from ..layout.parameters import hyperparameters
+from ..layout.parameters import hyperparameters, listed
 from . import packages
-from .gather import Gather
 from .group_values import GroupValues
 from .savable import warn_if_unsavable
-from .slots import Slot, own_ranges
+from .slots import own_ranges
 from .updater import Updater, extras
 
 
@@ -37,11 +37,11 @@ class WholeShard(Updater):
             ):
                 slot.tensor = slot.outer
         self._own = [slot for slot in self._slots if slot.tensor is slot.outer]
-        by_param: dict[int, list[Slot]] = {}
+        by_param = {id(param): [param] for param in params.left_out()}
         for slot in self._slots:
-            by_param.setdefault(id(slot.outer), []).append(slot)
+            by_param.setdefault(id(slot.outer), []).append(slot.tensor)
         found = [
-            [(at, slot) for at, p in enumerate(group["params"]) for slot in by_param.get(id(p), ())]
+            [(at, t) for at, p in enumerate(group["params"]) for t in by_param.get(id(p), ())]
             for group in params.groups
         ]
         self._positions = [[at for at, _ in pairs] for pairs in found]
@@ -51,7 +51,7 @@ class WholeShard(Updater):
             # A constructor may copy the weights.
             for slot, data in zip(self._slots, own_ranges(self._slots, Gather(self._layout, 0))):
                 slot.tensor.data = data.to(slot.tensor)
-            tensors = [[slot.tensor for _, slot in pairs] for pairs in found]
+            tensors = [[tensor for _, tensor in pairs] for pairs in found]
             inner = self.inner_class.build(tensors, params.groups, self._positions)
         for value in vars(inner).values():  # else each rank would give its tensors the same noise
             if isinstance(value, torch.Generator):
@@ -63,11 +63,6 @@ class WholeShard(Updater):
     def begin(self, source: Source, gather: Gather) -> None:
         self._turn += 1
         self._stepping = stepping = source.stepping
-        if self.inner_class.needs_hessian and self.keywords.get("hessian") is None:
-            raise RuntimeError(
-                f"{self.inner_class.name} cannot differentiate sharded gradients, which have no "
-                "graph; pass your own estimates as step(hessian=[...]), or use the plain optimizer"
-            )
         keywords = {key: self.cut_argument(value) for key, value in self.keywords.items()}
         updated = self.live() if self.inner_class.writes_idle else [False] * len(stepping)
         updated = [one or other for one, other in zip(stepping, updated)]
@@ -99,6 +94,7 @@ class WholeShard(Updater):
         idle = [slot for slot in self._slots if not updated[slot.piece.param]]
         with self._borrowed(), self.group_values.watching(self.inner.param_groups):
             with self.inner_class.attributes_for(self.inner):
+                action = self._with_unsharded()(action)
                 result = self._run(active, idle, list(map(grads.get, active)), gather, action)
         self._state.update(extras(self.inner.state))
         for outer, inner, keys in zip(self._params.groups, self.inner.param_groups, cut):
@@ -110,7 +106,7 @@ class WholeShard(Updater):
         groups = self._params.groups
         if not (
             isinstance(value, list | tuple)
-            and len(value) == sum(self._params.listed)
+            and len(value) == len(listed(groups))
             and all(isinstance(item, Tensor) for item in value)
         ):
             return value

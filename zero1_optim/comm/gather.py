@@ -14,19 +14,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..comm.transport.interface import Transfer, Transport
 from ..layout.parameters import Layout
 from ..layout.plan import Bucket
+from .transport.interface import Transfer, Transport
 
 _OFFSET = operator.attrgetter("offset")
 
 
 class Gather:
-    """Lives for one exchange, as the user may replace ``p.data`` before the next."""
+    """Lives for one exchange, as the user may replace ``p.data`` before the next.
 
-    def __init__(self, layout: Layout, staging_bytes: float) -> None:
+    It shares the parameters, or else the contiguous ``tensors`` that are given in their place.
+    """
+
+    def __init__(
+        self, layout: Layout, staging_bytes: float, tensors: dict[int, Tensor] | None = None
+    ) -> None:
         self._layout, self._params, self._staging_bytes = layout, layout.params, staging_bytes
-        self._data: dict[int, Tensor] = {}
+        self._data: dict[int, Tensor] = dict(tensors or {})
+        self._of_parameters = tensors is None
         self._strided: dict[int, Tensor] = {}  # these are worked on in a contiguous copy
         self._packed: dict[int, tuple[Tensor, list[Tensor]]] = {}
         self._transfers: dict[int, Transfer] = {}
@@ -116,6 +122,8 @@ class Gather:
             self.finish(param)
 
     def _flat_views(self, bucket: Bucket) -> list[Tensor]:
+        if not self._of_parameters:
+            return [self._data[span.param].view(-1) for span in bucket.spans]
         tensors = [self._params.locals[span.param] for span in bucket.spans]
         contiguous = all(map(Tensor.is_contiguous, tensors))
         addresses = list(map(Tensor.data_ptr, tensors))

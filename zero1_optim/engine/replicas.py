@@ -1,0 +1,232 @@
+"""Finds out in each step whether the ranks still are replicas, as sharding assumes.
+
+What the host knows goes into the step's meeting: which gradients exist, the rates, and which
+weights' version counters have moved. A difference there is found before anything is changed, so the
+optimizer can go on as the plain one. Writes through ``.data`` and edits of gradients leave no such
+trace, so a sample of each tensor is compared. On an accelerator the host does not wait for that
+verdict: a later step finds it in pinned memory, when it is too late for anything but an error.
+"""
+
+import bisect
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from .. import _torch
+from ..comm.channel import Channel
+from ..comm.gate import Meeting, Point, digest
+from ..gradients.source import Source
+from ..layout.checksum import checksums, joined_bytes, sample
+from ..layout.parameters import Parameters
+from ..update.inner import InnerClass
+from . import agreement
+
+_BITS = 1 << 16  # a parameter is flagged by its number modulo this
+_PENDING = -1
+_KEPT_STEPS = 16  # for which the CPU keeps its views of the samples
+_AWAITED = Point.STEP.value
+_ALIKE = "load or edit weights alike on every rank"
+
+
+class Agreed(NamedTuple):
+    """The digests of a step's meeting, or whether each was the same on all ranks."""
+
+    present: int
+    hyperparameters: int
+    written: int
+    weights: int
+    gradients: int
+
+
+class Replicas:
+    def __init__(self, params: Parameters, channel: Channel, inner_class: InnerClass) -> None:
+        self._params, self._channel, self._inner_class = params, channel, inner_class
+        self._versions = [-1] * len(params)
+        self._written = b""  # what all ranks had written before the last step
+        self._steps, self._rounding = 0, 0.0
+        self._verdicts: deque[tuple[Tensor, Callable[[int], str]]] = deque()
+        self._views: tuple[object, list[Tensor]] = None, []
+
+    def note_step(self) -> None:
+        self._versions = list(map(_torch.version, self._params.tensors))
+        self._steps += 1
+
+    def check_earlier_steps(self) -> None:
+        while self._verdicts and (position := int(self._verdicts[0][0])) != _PENDING:
+            _, describe = self._verdicts.popleft()
+            if position:
+                raise self._channel.monitor.fail(
+                    f"{describe(position - 1)}. That was found only after the step, which has "
+                    "mixed the ranks' values; restart from a checkpoint"
+                )
+
+    # Before the meeting.
+
+    def brief(self, gradients: Source) -> tuple[Agreed, bytes]:
+        """The digests, and a bit for each parameter that has been written since the last step."""
+        params, written = self._params, b""
+        if (versions := list(map(_torch.version, params.tensors))) != self._versions:
+            pairs = enumerate(zip(versions, self._versions))
+            bits = sum({1 << number % _BITS for number, (now, then) in pairs if now != then})
+            written = bits.to_bytes(-(-bits.bit_length() // 8), "little")
+        factors = gradients.factors
+        distinct = dict(zip(map(id, factors.values()), factors.values()))
+        listed = (distinct if len(distinct) == 1 else factors).values()
+        forms = [[*gradients.wholes], ["" if isinstance(f, Tensor) else f for f in listed]]
+        forms.append([sum(isinstance(factor, Tensor) for factor in distinct.values())])
+        weights = 0
+        if params.on_cpu:
+            weights = digest(_raw(self._weight_samples(gradients.stepping)))
+            forms.append([digest(_raw([sample(_dense(g)) for g in gradients.wholes.values()]))])
+        groups = agreement.show_hyperparameters(params, self._inner_class)
+        present, rates = bytes(gradients.stepping), [sorted(group.items()) for group in groups]
+        return Agreed(*map(digest, (present, rates, written, weights, forms))), written
+
+    def flagged(self, flags: bytes) -> list[int]:
+        bits = int.from_bytes(flags, "little")
+        return [number for number in range(len(self._params)) if bits >> number % _BITS & 1]
+
+    # After it. Every rank takes the same branches, as they follow from the meeting.
+
+    def difference(
+        self, meeting: Meeting, gradients: Source, unaveraged: bool, whole: bool
+    ) -> str | None:
+        """What differs between the ranks, with a remedy."""
+        channel, params, agreed = self._channel, self._params, Agreed(*meeting.agreed)
+        # A rank that has fetched a gradient rounds its norm and its scaling otherwise.
+        self._rounding = 1e-3 if whole else 1e-5
+        if unaveraged and not (agreed.present and not self._compare(gradients, agreed, True)):
+            return (
+                "step() was called with gradients that no backward pass has averaged, as under "
+                "no_sync() or through model.module, so each rank takes a step of its own; average "
+                "the last backward pass before each step"
+            )
+        if not agreed.present:
+            return agreement.gradient_difference(channel, params, gradients.stepping)
+        if not agreed.hyperparameters:
+            return agreement.hyperparameter_difference(channel, params, self._inner_class)
+        # A loop that clamps its weights at every step is not made to wait each time.
+        habit = agreed.written and meeting.payload == self._written
+        self._written = meeting.payload if self._steps else b""
+        if not agreed.weights or (meeting.payload and not habit):
+            numbers = self.flagged(meeting.payload) if agreed.weights else range(len(params))
+            if difference := self._compare_weights(list(numbers)):
+                return difference
+        if params.on_cpu and agreed.gradients:
+            return None
+        return self._compare(gradients, agreed, wait=False)
+
+    def _compare_weights(self, numbers: list[int]) -> str | None:
+        mine = checksums([self._params.locals[number] for number in numbers])
+        if self._channel.gate.same(mine, _AWAITED):
+            return None
+        first, *others = self._channel.gate.share(mine, _AWAITED)
+        rank, theirs = next(pair for pair in enumerate(others, 1) if pair[1] != first)
+        number = next(n for n, one, other in zip(numbers, first, theirs) if one != other)
+        name = self._channel.monitor.name
+        return (
+            f"{self._params.label(number)} holds other values on {name([rank])} than on "
+            f"{name([0])}; {_ALIKE}"
+        )
+
+    def _compare(self, gradients: Source, agreed: Agreed, wait: bool) -> str | None:
+        """Compares the gradients within rounding, and on an accelerator the weights' samples."""
+        params, found = self._params, None
+        rows = self._rows(gradients, by_norm=wait or not agreed.gradients, whole=agreed.gradients)
+        stepping = [] if wait or params.on_cpu else gradients.stepping
+        weights = list(
+            zip(itertools.compress(itertools.count(), stepping), self._weight_samples(stepping))
+        )
+        waits = wait or params.on_cpu or not self._steps
+        for device in dict.fromkeys(params.devices):
+            exact = [pair for pair in weights if params.devices[pair[0]] == device]
+            rough = [pair for pair in rows if params.devices[pair[0]] == device]
+            if exact or rough:
+                first, describe = self._compare_on(device, exact, rough)
+                if not waits:
+                    verdict = torch.full((), _PENDING, device="cpu", pin_memory=not first.is_cpu)
+                    self._verdicts.append((verdict.copy_(first, non_blocking=True), describe))
+                elif position := int(first):
+                    found = describe(position - 1)
+        problem = self._channel.gate.first_problem(found, _AWAITED) if waits else None
+        return problem[1] if problem else None
+
+    def _rows(self, gradients: Source, by_norm: bool, whole: int) -> list[tuple[int, Tensor]]:
+        """A few numbers for each gradient. Only norms compare a fetched one with a sharded one."""
+        params, rows = self._params, []
+        if whole:
+            rows += [(n, sample(_dense(grad))) for n, grad in gradients.wholes.items()]
+            factors = {id(f): (n, f) for n, f in gradients.factors.items() if isinstance(f, Tensor)}
+            rows += factors.values()
+        if by_norm:
+            numbers = list(itertools.compress(itertools.count(), gradients.stepping))
+            grads = [_dense(params.locals[number].grad) for number in numbers]
+            rows += zip(numbers, _torch.foreach_norm(grads) if grads else ())
+        for number in {group: n for n, group in enumerate(params.group_of)}.values():
+            if isinstance(rate := params.groups[params.group_of[number]].get("lr"), Tensor):
+                rows += [(number, rate)] * (rate.device == params.devices[number])
+        return rows
+
+    def _compare_on(
+        self, device: torch.device, exact: list[tuple[int, Tensor]], rough: list[tuple[int, Tensor]]
+    ) -> tuple[Tensor, Callable[[int], str]]:
+        """One more than the first position that differs, or 0, and what describes a position."""
+        params, size = self._params, self._channel.size
+        exact = sorted(exact, key=lambda pair: str(pair[1].dtype))
+        ends = list(itertools.accumulate(values.nbytes for _, values in exact))
+        count, blocks = (
+            ends[-1] if ends else 0,
+            [joined_bytes([v for _, v in exact], device).float()],
+        )
+        if rough:
+            table = pad_sequence([v.detach().real.reshape(-1).float() for _, v in rough], True)
+            blocks.append(table.view(-1))
+        mine = torch.cat(blocks)
+        total = self._channel.on(device).total(mine.clone())
+        gaps = mine.mul_(size).sub_(total).abs_()
+        differing = [gaps.new_zeros(1, dtype=torch.bool), gaps[:count] > 0]
+        if rough and table.numel():
+            dtypes = {params.dtypes[number] for number, _ in rough}
+            rounding = max(self._rounding, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
+            scales = total[count:].view_as(table).abs().amax(1)
+            differing.append(gaps[count:].view_as(table).amax(1) > rounding * scales)
+        weights, others = [number for number, _ in exact], [number for number, _ in rough]
+
+        def describe(position: int) -> str:
+            if position < count:
+                label = params.label(weights[bisect.bisect_right(ends, position)])
+                return f"{label} was written differently on different ranks; {_ALIKE}"
+            return (
+                f"the gradient or the rate of {params.label(others[position - count])} differs "
+                "between the ranks at step(); clip only gradients that have been averaged, and "
+                "edit them alike on every rank"
+            )
+
+        return torch.cat(differing).byte().argmax(), describe
+
+    def _weight_samples(self, stepping: list[bool]) -> list[Tensor]:
+        """Their places move, so that a habit of writing a few elements is found in time."""
+        params = self._params
+        chosen = itertools.compress(params.locals, stepping)
+        if not params.on_cpu:  # kept views would pin its memory after the model has been moved
+            return [sample(param, self._steps) for param in chosen]
+        key = params.addresses, stepping, self._steps // _KEPT_STEPS
+        if self._views[0] != key:
+            tensors = [param.data for param in chosen]
+            views = [sample(tensor, key[-1]) for tensor in tensors]
+            self._views = key if all(map(Tensor.is_contiguous, tensors)) else None, views
+        return self._views[1]
+
+
+def _dense(grad: Tensor | None) -> Tensor:
+    assert grad is not None
+    return grad.coalesce().values() if grad.is_sparse else grad
+
+
+def _raw(samples: list[Tensor]) -> bytes:
+    return joined_bytes(samples, torch.device("cpu")).numpy().tobytes()

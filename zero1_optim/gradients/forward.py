@@ -1,0 +1,37 @@
+"""What happens before a DDP wrapper's forward pass."""
+
+import torch
+
+from .. import _torch
+from .._registry import registry
+from ..comm.gate import Point
+from ..comm.team import in_order
+from ..ddp.wrapper import Intent, Wrapper
+from .backward import Backward
+
+
+def before_forward(wrapper: Wrapper) -> None:
+    ddp = wrapper.ddp()
+    averagers = [a for a in registry.averagers if wrapper.holds_any(a.hooks.params)]
+    if not averagers:
+        wrapper.announced = None
+        return wrapper.stop_listening()
+    wrapper.listen()
+    Backward.settle()
+    if torch.is_grad_enabled() and not ddp.require_backward_grad_sync:
+        wrapper.note_forward(Intent.LOCAL)
+    elif torch.is_grad_enabled():
+        if registry.backward is not None:
+            registry.backward.make_way()
+        wrapper.choose()  # now, so that the buckets are not part of the peak
+        if _torch.ddp_averages_in_python(ddp):
+            wrapper.note_forward(Intent.DDP)
+    rebuilds = torch.is_grad_enabled() and wrapper.own_passes == _torch.ddp_rebuilds_after(ddp)
+    if (rebuilds or ddp.will_sync_module_buffers()) and not wrapper.joining:
+        # DDP is about to broadcast. A rank that waits for that, or fills its launch queue behind
+        # it, blocks inside CUDA's driver, and could not answer a peer that still reads its state.
+        reducers = [a.reducer for a in averagers if a.reducer and not a.params.on_cpu]
+        teams = {reducer.channel.team for reducer in reducers}
+        for team in in_order(teams) if registry.backward is None else ():
+            if set(team.monitor.ranks) <= set(wrapper.ranks):
+                team.gate.meet(Point.DDP_FORWARD)
