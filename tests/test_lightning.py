@@ -258,7 +258,7 @@ class Outsider(Module):
 
     def training_step(self, inputs, index):
         self.manual_backward(super().training_step(inputs + self.offset, index))
-        for optimizer in self.optimizers():
+        for optimizer in self.optimizers() if self.apart else [self.optimizers()]:
             optimizer.step()
             optimizer.zero_grad()
 

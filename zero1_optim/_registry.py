@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
     from torch.distributed import ProcessGroup
     from torch.utils.hooks import RemovableHandle
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .engine.engine import Engine
     from .gradients.averager import Averager
     from .gradients.backward import Backward
+    from .overlap.overlap import Overlap
     from .state.local_state import LocalState
 
 
@@ -37,7 +38,7 @@ class Registry:
 
         self.wrappers: weakref.WeakKeyDictionary[nn.Module, Wrapper] = weakref.WeakKeyDictionary()
         self.wrappers_made = 0
-        self.watches_ddp = False
+        self.watching: set[str] = set()  # the parts of torch that report to us by now
         self.originals: weakref.WeakSet[Originals] = weakref.WeakSet()
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.notes_modules = False  # as they are built
@@ -47,7 +48,10 @@ class Registry:
         self.connect_hook: RemovableHandle | None = None  # connects them before a forward pass
 
         self.joining: dict[Team, Any] = {}  # each with its follower, once this rank has run out
-        self.arriving: dict[int, Callable[[], None]] = {}  # waits for a parameter, by its id()
+        # By id(), each hidden parameter with its data, and what waits for that.
+        self.arriving: dict[int, tuple[Tensor, Tensor, Callable[[], None]]] = {}
+        self.guard: Any = None  # keeps its kernels registered
+        self.overlaps: weakref.WeakSet[Overlap] = weakref.WeakSet()
         self.save: BackgroundSave | None = None  # the latest, until something has waited for it
         self.state_lock = threading.RLock()  # a thread may save a state dict beside training
         self.lenders: weakref.WeakSet[LocalState] = weakref.WeakSet()  # that made a state dict

@@ -5,6 +5,7 @@ import functools
 import gc
 import operator
 import sys
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -73,6 +74,89 @@ def before_use_as_data(prepare: Callable[[Tensor], Tensor]) -> Any:
 def lend_memory(wrapper: Tensor, tensor: Tensor) -> None:
     with torch._C._DisableTorchDispatch(), torch.no_grad():
         wrapper.set_(tensor)  # type: ignore[call-overload]
+
+
+# The highest dispatch key that no feature of torch uses. See c10/core/DispatchKey.h.
+_GUARD = "TESTING_ONLY_GenericWrapper"
+_swapping = threading.local()
+
+
+@functools.cache
+def _guard_keys() -> Any:
+    return torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_GUARD))
+
+
+class _Blank(Tensor):
+    __torch_function__ = disabled_torch_function
+    __torch_dispatch__: Any = NotImplemented
+
+
+def guarded_blank(like: Tensor) -> Tensor:
+    """A tensor without memory, any operator on which goes through `guard_operators`."""
+    form = {"dtype": like.dtype, "device": like.device, "_extra_dispatch_keys": _guard_keys()}
+    wrapper = make_wrapper_subclass(_Blank, like.shape, like.stride(), **form)
+    forbid_data_pointer(wrapper)
+    set_data_unguarded(blank := like.new_empty(0).detach(), wrapper)
+    return blank
+
+
+def set_data_unguarded(tensor: Tensor, data: Tensor) -> None:
+    """``.data =`` copies the dispatch keys along with the storage."""
+    _swapping.now = True
+    try:
+        tensor.data = data
+    finally:
+        _swapping.now = False
+
+
+def is_guarded(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C._parse_dispatch_key(_GUARD))
+
+
+def guard_operators(before: Callable[[list[Any]], None]) -> Any:
+    """``before`` must rid the arguments of the key. It holds for as long as the result is kept."""
+
+    @never_compile_callback
+    def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        before([args, list(kwargs.values())])
+        return operator(*args, **kwargs)
+
+    @never_compile_callback
+    def may_assign(target: Tensor, source: Tensor) -> bool:
+        return getattr(_swapping, "now", False) or fallback(check, target, source)
+
+    check = _aten._has_compatible_shallow_copy_type.default  # all that ``.data =`` dispatches
+    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    everything.fallback(fallback, _GUARD)
+    aten.impl(check, may_assign, _GUARD)
+    return everything, aten
+
+
+def before_new_parameter(callback: Callable[[Any], object]) -> None:
+    """``Parameter(p)`` raises unless ``p.detach()`` has p's type, or that is exactly Parameter."""
+    new = nn.Parameter.__new__
+
+    @functools.wraps(new)
+    def reporting(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        callback(data)
+        return new(cls, data, *args, **kwargs)
+
+    nn.Parameter.__new__ = staticmethod(reporting)  # type: ignore[assignment,method-assign]
+
+
+def before_cuda_graph_replay(callback: Callable[[], None]) -> None:
+    replay = torch.cuda.CUDAGraph.replay
+
+    @functools.wraps(replay)
+    def reporting(graph: Any) -> None:
+        callback()
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = reporting  # type: ignore[method-assign,assignment]
+
+
+def is_about_data_pointer(error: RuntimeError) -> bool:
+    return "Cannot access data pointer" in str(error)
 
 
 rebuild_on_device = torch._utils._rebuild_device_tensor_from_cpu_tensor  # weights_only allows it
@@ -151,6 +235,16 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # the Python object is one
 
 
+def has_other_holders(tensor: Tensor) -> bool:
+    """Whether another tensor, an array or a storage object leads to its memory."""
+
+    def references(tensor: Tensor) -> int:
+        return sys.getrefcount(tensor.untyped_storage())
+
+    alone = references(torch.empty(0, device="cpu"))
+    return storage_users(tensor) > 1 or references(tensor) > alone
+
+
 def has_memory_alone(tensor: Tensor) -> bool:
     """Whether a write to one element can be seen through this element of this tensor only."""
     if type(tensor) is not Tensor or not tensor.is_contiguous():
@@ -211,6 +305,11 @@ def thread_frames() -> dict[int, FrameType]:
     finally:
         if collecting:
             gc.enable()
+
+
+def is_builtin_node(node: Any) -> bool:
+    """Whether it belongs to one of torch's own operators, and not to a custom function."""
+    return getattr(torch._C._functions, type(node).__name__, None) is type(node)
 
 
 def is_lookup(node: Any) -> bool:
@@ -317,10 +416,6 @@ def on_new_optimizer(callback: Callable[[Optimizer], None]) -> None:
 UNSCALES_ITSELF = "_step_supports_amp_scaling"  # GradScaler leaves unscaling to such an optimizer
 
 
-def own_parameters(module: nn.Module) -> Iterable[Tensor | None]:
-    return module._parameters.values()
-
-
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
@@ -368,6 +463,24 @@ def only_inline(function: F) -> F:
 def never_compile_callback(function: F) -> F:
     """For what torch calls from C++. Where it can, it spares each call `never_compile`'s cost."""
     return only_inline(function) if _CAN_SKIP_FRAMES else never_compile(function)
+
+
+def skip_only_this(function: F) -> F:
+    """Its frame is not compiled, but those of the functions that it calls may be."""
+    return cast(F, torch._dynamo.disable(function, recursive=False))
+
+
+def before_compilation(callback: Callable[[], None]) -> None:
+    torch._dynamo.callback.on_compile_start(lambda *reason: callback())
+
+
+def compiled_attribute(module: nn.Module) -> str | None:
+    """After ``module.compile()``, ``torch.compile(module)`` or a compilation of its forward."""
+    if vars(module).get("_compiled_call_impl") is not None:
+        return "_compiled_call_impl"
+    forward = vars(module).get("forward")
+    compiled = is_compiled(module) or hasattr(forward, "_torchdynamo_orig_callable")
+    return "forward" if compiled and forward is not None else None
 
 
 def compiler_is_at_work() -> bool:
@@ -556,6 +669,29 @@ def on_ddp_forward(callback: Callable[[nn.Module], None]) -> None:
         return prepare(ddp, *args, **kwargs)
 
     cls._pre_forward = reporting
+
+
+def around_ddp_module(
+    after: Callable[[nn.Module, Any], None], on_error: Callable[[RuntimeError], None]
+) -> None:
+    """``after`` gets the wrapped module and its output."""
+    cls: Any = nn.parallel.DistributedDataParallel
+    run = cls._run_ddp_forward
+
+    def reporting(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            output = run(ddp, *args, **kwargs)
+        except RuntimeError as error:
+            on_error(error)
+            raise
+        after(ddp.module, output)
+        return output
+
+    cls._run_ddp_forward = skip_only_this(reporting)
+
+
+def tensors_in(output: Any) -> list[Tensor]:
+    return list(nn.parallel.distributed._find_tensors(output))
 
 
 def ddp_parameters(ddp: Any) -> list[Tensor]:

@@ -62,7 +62,7 @@ class ShardedOptimizer(Optimizer):
             ``"auto"`` is a reduce-scatter, unless DistributedDataParallel has to keep averaging.
         partition: ``"elements"`` cuts tensors anywhere, and ``"tensors"`` keeps them whole.
             ``"auto"`` cuts for torch's elementwise optimizers only.
-        bucket_cap_mb: the most MiB that travel at once. Default: 25, and more on over 25 ranks.
+        bucket_cap_mb: the most MiB that travel at once. Default: 25 to 256, by the model's size.
         master_dtype: keeps weights and state of narrower parameters in this dtype.
         reduce_dtype: the dtype in which gradients travel. Default: their own.
         offload_state: keeps state and master weights in host memory, and updates them there.
@@ -330,7 +330,7 @@ class ShardedOptimizer(Optimizer):
 
     @_torch.never_compile
     def overlap_gather(self, model: nn.Module) -> None:
-        """Lets `step` return early: each parameter is awaited when it is first used."""
+        """Lets `step` return early where it would not by default, as without a wrapper."""
         engine = self._engine
         if not isinstance(model, nn.Module):
             raise TypeError(f"overlap_gather takes the model, not a {type(model).__name__}")
@@ -338,7 +338,7 @@ class ShardedOptimizer(Optimizer):
             raise ValueError(
                 "overlap_gather takes the model whose parameters the optimizer updates"
             )
-        engine.overlap.watch(model)
+        engine.overlap.ask_for(model)
 
     @_torch.never_compile
     def summary(self) -> str:

@@ -344,7 +344,11 @@ def reset_with_a_tensor_outside():
 def an_ignored_parameter():
     model = mlp()
     DDP._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
-    return train(DDP(model), adamw(model.parameters()))
+    model, optimizer = DDP(model), adamw(model.parameters())
+    for step in range(3):  # without clipping, which would make the other weights differ too
+        model(batch(step)).square().mean().backward()
+        optimizer.step()
+    return outcome(model, optimizer)
 
 
 @because("in a different order on each rank")

@@ -19,9 +19,9 @@ def watch(
     before_new: Callable[[nn.Module], None], before_forward: Callable[[Wrapper], None]
 ) -> None:
     """The first call takes effect, for the life of the process."""
-    if registry.watches_ddp:
+    if "ddp" in registry.watching:
         return
-    registry.watches_ddp = True
+    registry.watching.add("ddp")
 
     @_torch.never_compile
     def notice(ddp: nn.Module) -> None:

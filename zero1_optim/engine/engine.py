@@ -22,7 +22,7 @@ from ..gradients.stand_in import abandon_gradients
 from ..layout.notice import notify_not_sharded, notify_plain
 from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, Parameters, listed
-from ..overlap import Overlap
+from ..overlap.overlap import Overlap
 from ..state import state_dicts
 from ..state.local_state import LocalState
 from ..update.inner import InnerClass

@@ -56,6 +56,9 @@ class Replicas:
         self._versions = list(map(_torch.version, self._params.tensors))
         self._steps += 1
 
+    def forget_views(self) -> None:
+        self._views = None, []
+
     def check_earlier_steps(self) -> None:
         while self._verdicts and (position := int(self._verdicts[0][0])) != _PENDING:
             _, describe = self._verdicts.popleft()
@@ -176,7 +179,7 @@ class Replicas:
         self, device: torch.device, exact: list[tuple[int, Tensor]], rough: list[tuple[int, Tensor]]
     ) -> tuple[Tensor, Callable[[int], str]]:
         """One more than the first position that differs, or 0, and what describes a position."""
-        params, size = self._params, self._channel.size
+        params = self._params
         exact = sorted(exact, key=lambda pair: str(pair[1].dtype))
         ends = list(itertools.accumulate(values.nbytes for _, values in exact))
         count, blocks = (
@@ -186,15 +189,15 @@ class Replicas:
         if rough:
             table = pad_sequence([v.detach().real.reshape(-1).float() for _, v in rough], True)
             blocks.append(table.view(-1))
-        mine = torch.cat(blocks)
+        mine = torch.cat([*blocks, blocks[0].new_ones(1)])  # the last counts the ranks
         total = self._channel.on(device).total(mine.clone())
-        gaps = mine.mul_(size).sub_(total).abs_()
+        gaps = mine.mul_(total[-1]).sub_(total).abs_()
         differing = [gaps.new_zeros(1, dtype=torch.bool), gaps[:count] > 0]
         if rough and table.numel():
             dtypes = {params.dtypes[number] for number, _ in rough}
             rounding = max(self._rounding, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
-            scales = total[count:].view_as(table).abs().amax(1)
-            differing.append(gaps[count:].view_as(table).amax(1) > rounding * scales)
+            scales = total[count:-1].view_as(table).abs().amax(1)
+            differing.append(gaps[count:-1].view_as(table).amax(1) > rounding * scales)
         weights, others = [number for number, _ in exact], [number for number, _ in rough]
 
         def describe(position: int) -> str:

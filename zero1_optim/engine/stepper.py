@@ -16,7 +16,7 @@ from ..gradients.source import Source
 from ..gradients.stand_in import all_unfetched
 from ..layout.parameters import Layout
 from ..layout.plan import Bucket
-from ..overlap import Overlap
+from ..overlap.overlap import Overlap
 from ..state.edits import Edits
 from ..state.local_state import LocalState
 from ..update.inner import InnerClass
@@ -58,15 +58,13 @@ def _waves(layout: Layout, order: Sequence[int], stepping: list[bool]) -> Iterat
     return layout.waves(needed, limit)
 
 
-def _mark_written(
-    layout: Layout, stepping: list[bool], inner_class: InnerClass, arriving: bool = False
-) -> None:
+def _mark_written(layout: Layout, stepping: list[bool], inner_class: InnerClass) -> None:
     """Makes a backward through the old weights raise, if it does after a plain step.
 
     Old GAN loops rely on the steps that autograd misses: fused ones, and writes to ``p.data``.
     """
     params, unseen = layout.params, inner_class.writes_unseen
-    seen = [arriving or not (unseen or group.get("fused")) for group in params.groups]
+    seen = [not (unseen or group.get("fused")) for group in params.groups]
     triples = zip(params.tensors, stepping, params.group_of)
     torch.autograd.graph.increment_version([p for p, on, group in triples if on and seen[group]])
 
@@ -98,6 +96,7 @@ class Stepper:
     def lay_out(self, reducer: Reducer) -> None:
         self._reducer, self._channel, self._layout = reducer, reducer.channel, reducer.store.layout
         self._replicas = Replicas(self._layout.params, self._channel, self._local.inner_class)
+        self._overlap.lay_out(self._layout.params)
 
     def step(self) -> str | None:
         """Takes the step, or changes nothing and returns why the ranks are no longer replicas."""
@@ -118,7 +117,7 @@ class Stepper:
                 join.lead(channel, self._local, gradients, edits, written)
             elif difference := self._difference(meeting, gradients, edits):
                 return difference
-            self._update(meeting, gradients, edits, self._overlap.enabled)
+            self._update(meeting, gradients, edits, self._choose_overlapped())
         return None
 
     def follow(self, meeting: Meeting) -> None:
@@ -127,7 +126,14 @@ class Stepper:
             return self._averager.finish_round()
         self._check_under_join(meeting, None)
         gradients, edits = join.follow(self._channel, self._local, self._source())
-        self._update(meeting, gradients, edits, overlap=False)
+        self._update(meeting, gradients, edits, set())
+
+    def _choose_overlapped(self) -> set[int]:
+        if not self._overlap.is_on:
+            return set()
+        self._replicas.forget_views()
+        self._layout.flat_views.clear()
+        return self._overlap.choose()
 
     def _source(self) -> Source:
         sparse = self._layout.plan.partition == "tensors"
@@ -173,18 +179,18 @@ class Stepper:
             raise RuntimeError(agreement.gradient_difference(self._channel, params, stepping))
 
     def _update(
-        self, meeting: Meeting, gradients: Source, edits: Edits | None, overlap: bool
+        self, meeting: Meeting, gradients: Source, edits: Edits | None, overlap: set[int]
     ) -> None:
         layout, gate = self._layout, self._channel.gate
         gather = Gather(layout, math.inf if overlap else 2 * layout.bucket_bytes)
         with self._channel.monitor.together(Point.STEP.value), torch.no_grad():
             in_use = bool(meeting.flags & _STATE_IN_USE) or meeting.followers
             with self._draws(), self._local.stepping(edits, in_use), _torch.phase("update"):
-                self._update_and_send(gradients, gather, overlap)
-            _mark_written(layout, gradients.stepping, self._local.inner_class, overlap)
+                self._update_and_send(gradients, gather, bool(overlap))
+            _mark_written(layout, gradients.stepping, self._local.inner_class)
             self._replicas.note_step()
             if overlap:
-                self._overlap.leave_under_way(layout.params, gather)
+                self._overlap.leave_under_way(gather, overlap)
             else:
                 with _torch.phase("gather"):
                     gather.finish_all()

@@ -24,7 +24,7 @@ def summarise(engine: Engine) -> str:
         devices = [device for device in dict.fromkeys(params.devices) if device.type != "meta"]
         groups = reducer.channel.topology.groups
         copies = f", with a copy in each of {len(groups)} groups"
-        cap = engine.options.bucket_bytes(plan.world_size)
+        cap = engine.options.bucket_bytes(plan.world_size, params.trainable_bytes())
         lines += [
             f"grad_sync: {engine.averager.describe()}",
             f"partition: {engine.partition}, over {plan.world_size} ranks"

@@ -210,15 +210,15 @@ class Averager:
 
     def note_undefined(self) -> None:
         """DDP leaves zeros where autograd brought nothing, unless it looks for unused ones."""
-        for wrapper, intent in self._wrappers if self.round is not None else ():
-            if intent is Intent.TAKEN and not getattr(
-                wrapper.ddp(), "find_unused_parameters", True
-            ):
-                for key in (wrapper.covered - self.touched) & self.hooks.params.keys():
-                    holder = local(param := self.hooks.params[key])
-                    if self.round and holder.grad is None and self.hooks.was_reached(param):
+        for wrapper, intent in self._wrappers:
+            looks = getattr(wrapper.ddp(), "find_unused_parameters", True)
+            if self.round is not None and intent is Intent.TAKEN and not looks:
+                params, numbers = self.round.params, self.round.ours - self.round.present
+                for number in numbers:
+                    key, holder = id(params.tensors[number]), params.locals[number]
+                    if key in self.touched and key in wrapper.covered and holder.grad is None:
                         holder.grad = torch.zeros_like(holder)
-                        self.round.present.add(self.params.numbers[key])
+                        self.round.present.add(number)
 
     def finish_round(self) -> None:
         """Averages outside a backward pass. All ranks call this together."""

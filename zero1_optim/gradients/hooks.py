@@ -68,11 +68,6 @@ class Hooks:
         runs = map(_torch.will_run, _nodes([param for param in params if param.requires_grad]))
         return bytes([param.requires_grad and next(runs) for param in params])
 
-    def was_reached(self, param: Tensor) -> bool:
-        """Whether the running pass came to its node, though it may have been frozen since."""
-        with _unfrozen(param):
-            return _torch.will_run(*_nodes([param]))
-
     def remove(self, key: int) -> None:
         del self.params[key], self._identities[key]
         if key in self._after:

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 DEFAULT_BUCKET_CAP_MB = 25.0
 _LARGEST_DEFAULT_MB = 256
+_BUCKETS = 48
 
 _CHOICES = {
     "grad_sync": ("auto", "reduce_scatter", "all_reduce", "external"),
@@ -23,11 +24,11 @@ _CHOICES = {
     "reduce_dtype": (None, torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
 
-SPEED_UPS = ("tied_embeddings", "thread_scheduling", "malloc")
+SPEED_UPS = ("tied_embeddings", "thread_scheduling", "malloc", "overlap")
 
 
 def enabled(speed_up: str) -> bool:
-    """Whether ZERO1_OPTIM_DISABLE leaves on one of the speed-ups that are no part of sharding."""
+    """Whether ZERO1_OPTIM_DISABLE leaves on a speed-up. None of them changes a result."""
     names = re.findall(r"[\w-]+", os.environ.get("ZERO1_OPTIM_DISABLE", "").lower())
     disabled = {name.replace("-", "_") for name in names}
     if unknown := disabled - {*SPEED_UPS}:
@@ -93,10 +94,13 @@ class Options:
         kinds = {(param.dtype, param.device) for param in params}
         return any((self.update_dtype(t), self.update_device(d)) != (t, d) for t, d in kinds)
 
-    def bucket_bytes(self, shards: int) -> int:
-        """By default a rank's shard of a bucket is 1 MiB or more, as small messages are slow."""
-        default = min(max(DEFAULT_BUCKET_CAP_MB, shards), _LARGEST_DEFAULT_MB)
-        return int((self.bucket_cap_mb or default) * 2**20)
+    def bucket_bytes(self, shards: int, model_bytes: int = 0) -> int:
+        """Small messages are slow, and large ones leave more of the traffic at both ends exposed.
+
+        So by default a rank's shard of a bucket is 1 MiB or more, and a model has some 50 buckets.
+        """
+        wanted = max(DEFAULT_BUCKET_CAP_MB, shards, model_bytes // _BUCKETS >> 20)
+        return int((self.bucket_cap_mb or min(wanted, _LARGEST_DEFAULT_MB)) * 2**20)
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which a parameter of ``dtype`` is updated, and its state kept."""

@@ -118,6 +118,10 @@ class Parameters:
         name = self.names[number]
         return f"parameter {number}" + (f" ({name})" if name else "")
 
+    def trainable_bytes(self) -> int:
+        pairs = zip(self.tensors, self.locals)
+        return sum(local.nbytes for param, local in pairs if param.requires_grad)
+
     def specs(self) -> list[Spec]:
         # A device goes by its order of appearance, as its index differs from rank to rank.
         devices = list(dict.fromkeys(self.devices))
@@ -171,8 +175,8 @@ class Layout:
         cls, params: Parameters, options: Options, partition: str, topology: Topology
     ) -> "Layout":
         shards = len(topology.sharing)
-        plan = make_plan(params.specs(), shards, partition, options.bucket_bytes(shards))
-        return cls(params, plan, topology.owner, options.bucket_bytes(shards))
+        cap = options.bucket_bytes(shards, params.trainable_bytes())
+        return cls(params, make_plan(params.specs(), shards, partition, cap), topology.owner, cap)
 
     @classmethod
     def whole(cls, params: Parameters, bucket_bytes: int = 0) -> "Layout":

@@ -146,7 +146,8 @@ def _from_parameters(
     partition = inner_class.choose_partition(options.partition, groups)
     largest_bytes = max((p.nbytes for p in params.tensors if p.requires_grad), default=0)
     model = _Model(params, inner_class, options, partition, largest_bytes)
-    plan = make_plan(params.specs(), size, partition, options.bucket_bytes(size))
+    cap = options.bucket_bytes(size, params.trainable_bytes())
+    plan = make_plan(params.specs(), size, partition, cap)
 
     ranks = range(size if partition == "tensors" else min(size, _PRICED_RANKS))
     owned: dict[int, Counter[int]] = {rank: Counter() for rank in ranks}
@@ -270,7 +271,9 @@ class _Model:
         return waiting + sent + received
 
     def _bucket_bytes(self, size: int) -> int:
-        return self._traits.bucket_bytes(self._options.bucket_bytes(size), size)
+        return self._traits.bucket_bytes(
+            self._options.bucket_bytes(size, self._gradient_bytes), size
+        )
 
     def _bytes(self, parts: dict[int, int], dtype_of: Callable[[torch.dtype], torch.dtype]) -> int:
         return sum(n * dtype_of(self._params.dtypes[param]).itemsize for param, n in parts.items())

@@ -43,7 +43,7 @@ class LocalState:
         self.inner_class, self.options = inner_class, options
         self.shard = Shard(Layout.whole(Parameters(groups)), options)
         self.view = View(self.shard, inner_class.uses_key)
-        self.view.set(state)
+        self.view.state = state
         # None while the class steps by itself. The view is then all of the state.
         self.updater: Updater | None = None
         self.keeps_dtypes: Container[int] = ()  # while a checkpoint loads, which is exact
