@@ -82,8 +82,8 @@ _swapping = threading.local()
 
 
 @functools.cache
-def _guard_keys() -> Any:
-    return torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_GUARD))
+def _guard_key() -> Any:
+    return torch._C._parse_dispatch_key(_GUARD)
 
 
 class _Blank(Tensor):
@@ -93,7 +93,8 @@ class _Blank(Tensor):
 
 def guarded_blank(like: Tensor) -> Tensor:
     """A tensor without memory, any operator on which goes through `guard_operators`."""
-    form = {"dtype": like.dtype, "device": like.device, "_extra_dispatch_keys": _guard_keys()}
+    keys = torch._C.DispatchKeySet(_guard_key())
+    form = {"dtype": like.dtype, "device": like.device, "_extra_dispatch_keys": keys}
     wrapper = make_wrapper_subclass(_Blank, like.shape, like.stride(), **form)
     forbid_data_pointer(wrapper)
     set_data_unguarded(blank := like.new_empty(0).detach(), wrapper)
@@ -103,14 +104,15 @@ def guarded_blank(like: Tensor) -> Tensor:
 def set_data_unguarded(tensor: Tensor, data: Tensor) -> None:
     """``.data =`` copies the dispatch keys along with the storage."""
     _swapping.now = True
-    try:
-        tensor.data = data
+    try:  # inside a __torch_dispatch__ the key is switched off
+        with torch._C._SetExcludeDispatchKeyGuard(_guard_key(), False):
+            tensor.data = data
     finally:
         _swapping.now = False
 
 
 def is_guarded(tensor: Tensor) -> bool:
-    return torch._C._dispatch_keys(tensor).has(torch._C._parse_dispatch_key(_GUARD))
+    return torch._C._dispatch_keys(tensor).has(_guard_key())
 
 
 def guard_operators(before: Callable[[list[Any]], None]) -> Any:

@@ -152,7 +152,8 @@ class Engine:
         """All ranks call this before a joint operation."""
         self.check_open()
         Backward.settle()
-        self.overlap.settle()
+        if self.connection is not None:
+            self.connection.stepper.settle()
         if self.status in _UNCONNECTED and dist.is_initialized():
             deferred_connect.connect_all(share_weights=False)  # a forward pass may have used them
             if self.status in _UNCONNECTED:

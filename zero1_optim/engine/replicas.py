@@ -49,6 +49,7 @@ class Replicas:
         self._versions = [-1] * len(params)
         self._written = b""  # what all ranks had written before the last step
         self._steps, self._rounding = 0, 0.0
+        self._started: list[tuple[Callable[[], Tensor], Callable[[int], str]]] = []
         self._verdicts: deque[tuple[Tensor, Callable[[int], str]]] = deque()
         self._views: tuple[object, list[Tensor]] = None, []
 
@@ -58,6 +59,14 @@ class Replicas:
 
     def forget_views(self) -> None:
         self._views = None, []
+
+    def collect(self) -> None:
+        """Sends the last step's verdicts to the host. Sooner, they would wait for an all-gather."""
+        while self._started:
+            judge, describe = self._started.pop(0)
+            first = judge()
+            verdict = torch.full((), _PENDING, device="cpu", pin_memory=not first.is_cpu)
+            self._verdicts.append((verdict.copy_(first, non_blocking=True), describe))
 
     def check_earlier_steps(self) -> None:
         while self._verdicts and (position := int(self._verdicts[0][0])) != _PENDING:
@@ -150,11 +159,10 @@ class Replicas:
             exact = [pair for pair in weights if params.devices[pair[0]] == device]
             rough = [pair for pair in rows if params.devices[pair[0]] == device]
             if exact or rough:
-                first, describe = self._compare_on(device, exact, rough)
+                judge, describe = self._compare_on(device, exact, rough)
                 if not waits:
-                    verdict = torch.full((), _PENDING, device="cpu", pin_memory=not first.is_cpu)
-                    self._verdicts.append((verdict.copy_(first, non_blocking=True), describe))
-                elif position := int(first):
+                    self._started.append((judge, describe))
+                elif position := int(judge()):
                     found = describe(position - 1)
         problem = self._channel.gate.first_problem(found, _AWAITED) if waits else None
         return problem[1] if problem else None
@@ -177,8 +185,8 @@ class Replicas:
 
     def _compare_on(
         self, device: torch.device, exact: list[tuple[int, Tensor]], rough: list[tuple[int, Tensor]]
-    ) -> tuple[Tensor, Callable[[int], str]]:
-        """One more than the first position that differs, or 0, and what describes a position."""
+    ) -> tuple[Callable[[], Tensor], Callable[[int], str]]:
+        """What gives 1 + the first position that differs, or 0, and what describes a position."""
         params = self._params
         exact = sorted(exact, key=lambda pair: str(pair[1].dtype))
         ends = list(itertools.accumulate(values.nbytes for _, values in exact))
@@ -186,18 +194,24 @@ class Replicas:
             ends[-1] if ends else 0,
             [joined_bytes([v for _, v in exact], device).float()],
         )
-        if rough:
-            table = pad_sequence([v.detach().real.reshape(-1).float() for _, v in rough], True)
-            blocks.append(table.view(-1))
-        mine = torch.cat([*blocks, blocks[0].new_ones(1)])  # the last counts the ranks
-        total = self._channel.on(device).total(mine.clone())
-        gaps = mine.mul_(total[-1]).sub_(total).abs_()
-        differing = [gaps.new_zeros(1, dtype=torch.bool), gaps[:count] > 0]
-        if rough and table.numel():
-            dtypes = {params.dtypes[number] for number, _ in rough}
-            rounding = max(self._rounding, *(4 * torch.finfo(dtype).eps for dtype in dtypes))
-            scales = total[count:-1].view_as(table).abs().amax(1)
-            differing.append(gaps[count:-1].view_as(table).amax(1) > rounding * scales)
+        rows = [values.detach().real.reshape(-1).float() for _, values in rough]
+        table = pad_sequence(rows, batch_first=True) if rows else blocks[0].new_empty(0, 0)
+        # The last counts the ranks.
+        mine, shape = torch.cat([*blocks, table.view(-1), blocks[0].new_ones(1)]), table.shape
+        summed = self._channel.on(device).start_total(mine.clone())
+        dtypes = {params.dtypes[number] for number, _ in rough}
+        rounding = max([self._rounding, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+
+        @torch.no_grad()
+        def judge() -> Tensor:
+            total = summed()
+            gaps = (mine * total[-1] - total).abs()
+            differing = [gaps.new_zeros(1, dtype=torch.bool), gaps[:count] > 0]
+            if shape.numel():
+                scales = total[count:-1].view(shape).abs().amax(1)
+                differing.append(gaps[count:-1].view(shape).amax(1) > rounding * scales)
+            return torch.cat(differing).byte().argmax()
+
         weights, others = [number for number, _ in exact], [number for number, _ in rough]
 
         def describe(position: int) -> str:
@@ -210,7 +224,7 @@ class Replicas:
                 "edit them alike on every rank"
             )
 
-        return torch.cat(differing).byte().argmax(), describe
+        return judge, describe
 
     def _weight_samples(self, stepping: list[bool]) -> list[Tensor]:
         """Their places move, so that a habit of writing a few elements is found in time."""

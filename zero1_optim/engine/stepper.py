@@ -98,6 +98,12 @@ class Stepper:
         self._replicas = Replicas(self._layout.params, self._channel, self._local.inner_class)
         self._overlap.lay_out(self._layout.params)
 
+    def settle(self) -> None:
+        """Ends what the last step has left under way."""
+        self._overlap.settle()
+        if hasattr(self, "_replicas"):
+            self._replicas.collect()
+
     def step(self) -> str | None:
         """Takes the step, or changes nothing and returns why the ranks are no longer replicas."""
         channel = self._channel

@@ -47,6 +47,11 @@ class Reducer:
         self.impatient_rounds = self.backoff = 0  # see `Eager`
         self.numbers = [[span.param for span in bucket.spans] for bucket in plan.buckets]
         self.keys = [{id(tensors[param]) for param in params} for params in self.numbers]
+        sliced = (n for n, spans in enumerate(plan.spans) if len(spans) > 1)
+        whole = store.layout.params.locals
+        self.largest_bytes = max(
+            (whole[n].nbytes for n in sliced if tensors[n].requires_grad), default=0
+        )
         self.buckets_of = [[bucket.number for bucket, _ in spans] for spans in plan.spans]
 
 
@@ -324,13 +329,25 @@ class Round:
         sizes = list(map(self.layout.nbytes, wave))
         full = self.layout.bucket_bytes
         allowed = self.layout.traits.packed_in_flight if len(wave[0].spans) > 1 else 2
-        self.pace.make_room(self, allowed * full - max(sum(sizes), full))
+        room = allowed * full - max(sum(sizes), full)
+        if self.layout.traits.ordered:
+            # Waiting would free nothing before a gradient's last slice, and would stop backward.
+            room, sizes = room + self.reducer.largest_bytes, list(map(self._bytes_kept, wave))
+            room -= max(sum(sizes) - full, 0)
+        self.pace.make_room(self, room)
         with torch.no_grad(), _torch.phase("reduce_bucket"):
             transfers = self.send(wave, again)
         for bucket in wave:
             self._sent.update(self.reducer.numbers[bucket.number])
         self.in_flight += zip(transfers, sizes)
         self.in_flight_bytes += sum(sizes)
+
+    def _bytes_kept(self, bucket: Bucket) -> int:
+        """The bytes of gradient that are freed when it lands."""
+        span = bucket.spans[0]
+        if len(self.plan.spans[span.param]) == 1:
+            return self.layout.nbytes(bucket)
+        return self.params.locals[span.param].nbytes * (span.stop == self.plan.numels[span.param])
 
     def land_all(self) -> None:
         while self.in_flight:

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 DEFAULT_BUCKET_CAP_MB = 25.0
 _LARGEST_DEFAULT_MB = 256
-_BUCKETS = 48
+_BUCKETS = 24
 
 _CHOICES = {
     "grad_sync": ("auto", "reduce_scatter", "all_reduce", "external"),
@@ -97,7 +97,7 @@ class Options:
     def bucket_bytes(self, shards: int, model_bytes: int = 0) -> int:
         """Small messages are slow, and large ones leave more of the traffic at both ends exposed.
 
-        So by default a rank's shard of a bucket is 1 MiB or more, and a model has some 50 buckets.
+        So by default a rank's shard of a bucket is 1 MiB or more, and a model has some 24 of them.
         """
         wanted = max(DEFAULT_BUCKET_CAP_MB, shards, model_bytes // _BUCKETS >> 20)
         return int((self.bucket_cap_mb or min(wanted, _LARGEST_DEFAULT_MB)) * 2**20)

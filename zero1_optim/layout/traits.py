@@ -4,7 +4,6 @@ A *wave* is a few buckets that are sent, or updated, in one go.
 """
 
 from dataclasses import dataclass
-from math import inf
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,8 @@ class Traits:
 # A CPU pays for each message, each copy and each pause in its backward pass. Packing takes it an
 # uneven time, and a third bucket in flight spares each rank the wait for the slowest.
 HOST = Traits(False, True, 8 << 20, 1 << 19, 12 << 20, 3)
-ACCELERATOR = Traits(True, False, 0, inf, 0, 2)
+# On an accelerator, two copies of a larger tensor take longer than a collective's latency.
+ACCELERATOR = Traits(True, False, 0, 24 << 20, 0, 2)
 
 
 def traits_of(on_cpu: bool) -> Traits:

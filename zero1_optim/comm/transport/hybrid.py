@@ -5,7 +5,7 @@ so only shards cross between groups. An all-reduce gives every copy the same bit
 gathered inside the group.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -61,8 +61,8 @@ class HybridNative(Native):
         self._across = across
         self._streams: dict[torch.device, Any] = {}
 
-    def total(self, tensor: Tensor) -> Tensor:
-        return self.across.total(super().total(tensor))
+    def start_total(self, tensor: Tensor) -> Callable[[], Tensor]:
+        return self.across.start_total(super().start_total(tensor)())
 
     def _arrival(
         self, work: Any, flat: Tensor, shard: Tensor, land: Land, factor: float

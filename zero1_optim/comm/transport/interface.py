@@ -85,3 +85,6 @@ class Transport(Protocol):
 
     def total(self, tensor: Tensor) -> Tensor:
         """A small tensor's sum over all ranks."""
+
+    def start_total(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """The same, for a result that is asked for later. Until then no stream waits."""

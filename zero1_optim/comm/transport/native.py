@@ -120,8 +120,16 @@ class Native:
         return self._track(work, "parameters", flat, unpad)
 
     def total(self, tensor: Tensor) -> Tensor:
-        self._track(self._backend.allreduce([tensor]), "gradient norms", tensor, nothing).finish()
-        return tensor
+        return self.start_total(tensor)()
+
+    def start_total(self, tensor: Tensor) -> Callable[[], Tensor]:
+        transfer = self._track(self._backend.allreduce([tensor]), "gradient norms", tensor, nothing)
+
+        def result() -> Tensor:
+            transfer.finish()
+            return tensor
+
+        return result
 
     def _headroom(self, flat: Tensor) -> tuple[Tensor, float]:
         if flat.dtype is torch.float16:  # the sum could overflow

@@ -72,6 +72,10 @@ class Pairwise:
     def total(self, tensor: Tensor) -> Tensor:
         return self._team.gate.total(tensor, "the exchange of gradient norms")
 
+    def start_total(self, tensor: Tensor) -> Callable[[], Tensor]:
+        total = self.total(tensor)
+        return lambda: total
+
     def _when(self, posted: Posted, awaited: str, then: list[Callable[[], None]]) -> Transfer:
         def job() -> None:
             self._link.finish(posted)
