@@ -31,7 +31,9 @@ _NUMELS = [32000 * 4096, *_LAYER * 32, 4096, 32000 * 4096]
 def _plan(ranks: int) -> Figures:
     specs = [Spec(numel, 2, on_cpu=False) for numel in _NUMELS]
     start = time.perf_counter()
-    plan = make_plan(specs, ranks, "elements", Options().bucket_bytes(ranks))
+    plan = make_plan(
+        specs, ranks, Options().bucket_bytes(ranks, sum(s.numel * s.itemsize for s in specs))
+    )
     plan.parts(0)
     seconds = time.perf_counter() - start
     owned = [sum(map(part_numel, plan.parts(rank).values())) for rank in range(ranks)]

@@ -111,6 +111,7 @@ class Trial:
     width: int = 12
     tol: float = 2e-6
     sharded_kw: dict = dataclasses.field(default_factory=dict)
+    partition: str = ""  # as the summary must show it
     check: object = None  # is given the state dict of each side
 
     def build(self, sharded):
@@ -149,6 +150,7 @@ class Trial:
             warnings.filterwarnings("error", module="zero1_optim")
             warnings.simplefilter("error", NotShardedWarning)
             weights = self.train(net, optimizer, 0)
+            assert f"partition: {self.partition}" in optimizer.summary()
             assert_replicated(net)
             save_checkpoint(folder / "checkpoint", net, optimizer)
             ours = optimizer.state_dict() if rank() == size() - 1 else None

@@ -1,5 +1,6 @@
 """A sharded optimizer for PyTorch that leaves the training loop as it is."""
 
+from .average import WeightAverage
 from .checkpoint import load_checkpoint, save_checkpoint
 from .layout.notice import NotShardedWarning
 from .memory import estimate_memory
@@ -10,6 +11,7 @@ __all__ = [
     "NotShardedWarning",
     "ShardedAdamW",
     "ShardedOptimizer",
+    "WeightAverage",
     "World",
     "estimate_memory",
     "init_distributed",

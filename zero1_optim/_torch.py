@@ -30,6 +30,7 @@ foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
 foreach_div_: Any = torch._foreach_div_
 foreach_copy_: Any = torch._foreach_copy_
 foreach_norm: Any = torch._foreach_norm
+foreach_lerp_: Any = torch._foreach_lerp_
 flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = torch._utils._unflatten_dense_tensors
 

@@ -38,6 +38,7 @@ from .gradients import claims
 from .layout.options import Options
 from .layout.parameters import Groups, Parameters, hyperparameters, listed
 from .state import state_dicts
+from .state.averages import STATE_DICT_KEY
 from .update.attributes import own_attributes
 from .update.construction import Forgetful, append_group, as_groups, check_last_is_new
 from .update.inner import InnerClass, check_constructor, cloned_class
@@ -61,11 +62,11 @@ class ShardedOptimizer(Optimizer):
             ``"all_reduce"`` keeps plain tensors, and ``"external"`` leaves them to someone else.
             ``"auto"`` is a reduce-scatter, unless DistributedDataParallel has to keep averaging.
         partition: ``"elements"`` cuts tensors anywhere, and ``"tensors"`` keeps them whole.
-            ``"auto"`` cuts for torch's elementwise optimizers only.
+            ``"auto"`` cuts where the class is known to allow it. A group may have its own.
         bucket_cap_mb: the most MiB that travel at once. Default: 25 to 256, by the model's size.
         master_dtype: keeps weights and state of narrower parameters in this dtype.
         reduce_dtype: the dtype in which gradients travel. Default: their own.
-        offload_state: keeps state and master weights in host memory, and updates them there.
+        offload_state: keeps state and master weights in host memory between steps.
         shard_size: shards within this many ranks, or within each ``"node"``, and keeps copies
             between those groups. Default: over all ranks.
         timeout: how long to wait for another rank. Default: as long as the process group.
@@ -227,9 +228,13 @@ class ShardedOptimizer(Optimizer):
 
         Keywords go to ``base_cls.step``.
         """
+        engine = self._engine
+        engine.local.averages.check_not_swapped("step()")
         if self._runs_as_it_is():  # with its closure, which it may call often
-            self._engine.keep_up_unsharded()
-        elif self._engine.inner_class.base is None:
+            engine.keep_up_unsharded()
+            with engine.averaging(self):
+                return _torch.bare_step_of(super())(self, *args, **kw)
+        if engine.inner_class.base is None:
             return self._step_shard(*args, **kw)
         return _torch.bare_step_of(super())(self, *args, **kw)
 
@@ -278,14 +283,24 @@ class ShardedOptimizer(Optimizer):
         """The plain optimizer's. Any rank may call this, alone too."""
         self._engine.check_open()
         check_not_stepping("state_dict()")
-        return self._engine.local.lend(super().state_dict(*args, **kw))
+        state_dict = self._engine.local.lend(super().state_dict(*args, **kw))
+        if averages := self._engine.local.averages.lend():
+            state_dict[STATE_DICT_KEY] = averages
+        return state_dict
 
     @_torch.never_compile
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kw: Any) -> Any:
         """Keeps this rank's part of a state dict in the plain format. All ranks call this."""
-        if self._engine.inner_class.base is None and not self._runs_as_it_is():
-            return self._load_shard(state_dict, *args, **kw)
-        return super().load_state_dict(state_dict, *args, **kw)
+        averages, saved = self._engine.local.averages, []
+        averages.check_not_swapped("load_state_dict()")
+        if isinstance(state_dict, dict) and STATE_DICT_KEY in state_dict:
+            state_dict = dict(state_dict)
+            averages.check(saved := state_dict.pop(STATE_DICT_KEY))
+        own = self._engine.inner_class.base is None and not self._runs_as_it_is()
+        load: Any = self._load_shard if own else super().load_state_dict
+        result = load(state_dict, *args, **kw)
+        averages.install(averages.stage(saved))
+        return result
 
     def _load_shard(self, state_dict: dict[str, Any]) -> None:
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
@@ -351,7 +366,9 @@ class ShardedOptimizer(Optimizer):
     def close(self) -> None:
         """Removes hooks, threads and buffers, and leaves plain gradients. All ranks call this."""
         # While an error unwinds, the other ranks may never come.
-        self._engine.close(orderly=sys.exc_info()[1] is None)
+        if orderly := sys.exc_info()[1] is None:
+            self._engine.local.averages.check_not_swapped("close()")
+        self._engine.close(orderly)
 
     @_torch.never_compile
     def join_hook(self, **kwargs: Any) -> JoinHook:
@@ -388,6 +405,7 @@ class ShardedOptimizer(Optimizer):
                 for given, g in zip(inner_class.given, engine.groups)
             ],
             "state_dict": state_dict,
+            STATE_DICT_KEY: local.averages.lend(),
         }
 
     @_torch.never_compile
@@ -398,6 +416,7 @@ class ShardedOptimizer(Optimizer):
             self._build(InnerClass(*state["base"]), options, state["groups"], connect=False)
             local = self._engine.local
             local.install(state_dicts.stage(local, state["state_dict"], own_hooks=True))
+            local.averages.install(local.averages.stage(state.get(STATE_DICT_KEY, [])))
             return
         names = state.keys() & {"state", "param_groups"}  # a common way to reset them
         for name in names:

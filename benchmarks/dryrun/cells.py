@@ -32,10 +32,11 @@ DEFAULT_CASES = (
     "1b-bf16-4096",
     "8b-bf16-8192",
     "1b-fp32-8192-muon",
+    "1b-fp32-8192-muonadam",
 )
 DEFAULT_RANKS, DEFAULT_WARM_UP = 8, 4
 
-_CASE = re.compile(r"([^-]+)-(\w+)-([1-9]\d*)(-muon)?(?:-accum([1-9]\d*))?")
+_CASE = re.compile(r"([^-]+)-(\w+)-([1-9]\d*)(?:-(muon|muonadam))?(?:-accum([1-9]\d*))?")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Case:
     shape: Shape
     dtype: str  # torch's name
     tokens: int  # of each rank in each micro-batch
-    muon: bool
+    muon: str | None  # "muon" beside AdamW, or "muonadam" for both in one class
     micro_batches: int
 
     @classmethod
@@ -52,11 +53,11 @@ class Case:
         match = _CASE.fullmatch(text)
         if match is None or match[2] not in DTYPES:
             raise BenchmarkError(
-                f"{text!r} is not a case; write SHAPE-DTYPE-TOKENS[-muon][-accumN], as in "
-                f"1b-bf16-4096-accum4, with a DTYPE of {', '.join(DTYPES)}"
+                f"{text!r} is not a case; write SHAPE-DTYPE-TOKENS[-muon|-muonadam][-accumN], "
+                f"as in 1b-bf16-4096-accum4, with a DTYPE of {', '.join(DTYPES)}"
             )
         shape, dtype, tokens, muon, count = match.groups()
-        return cls(text, _shape(shape), DTYPES[dtype], int(tokens), bool(muon), int(count or 1))
+        return cls(text, _shape(shape), DTYPES[dtype], int(tokens), muon, int(count or 1))
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Contender:
     kind: str
     options: dict[str, Any]  # for ShardedOptimizer, with dtypes by name
     overlap: bool  # whether to call overlap_gather
+    average: bool  # whether to keep a WeightAverage
     always_sync: bool  # whether to accumulate without no_sync()
 
     @classmethod
@@ -77,7 +79,8 @@ class Contender:
         if options and kind != "ours":
             raise BenchmarkError(f"{kind} takes only always_sync, and not {', '.join(options)}")
         overlap = bool(options.pop("overlap", False))
-        return cls(text, kind, options, overlap, always_sync)
+        average = bool(options.pop("average", False))
+        return cls(text, kind, options, overlap, average, always_sync)
 
 
 @dataclass(frozen=True)

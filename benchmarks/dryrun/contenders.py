@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from benchmarks.dryrun.cells import DTYPES, Case, Contender
 from benchmarks.dryrun.model import Model, build_model
+from benchmarks.dryrun.muon import MuonWithAdamW
 from tests import simdevice
-from zero1_optim import ShardedOptimizer
+from zero1_optim import ShardedOptimizer, WeightAverage
 
 # What only one contender needs, and is slow to import.
 IMPORTS = {"fsdp2": "torch.distributed.fsdp", "zero": "torch.distributed.optim"}
@@ -26,10 +27,12 @@ class Trainer:
         self._net, no_sync = (_fully_shard if contender.kind == "fsdp2" else _wrap)(model)
         self._accumulating = nullcontext if contender.always_sync else no_sync
         self._optimizers: list[Any] = [
-            _optimizer(contender, *part) for part in _recipe(model, case.muon) if part[1]
+            _optimizer(contender, *part) for part in recipe(model, case.muon) if part[1]
         ]
         for optimizer in self._optimizers if contender.overlap else ():
             optimizer.overlap_gather(self._net)
+        for optimizer in self._optimizers if contender.average else ():
+            WeightAverage(optimizer, 0.999)
         self._ids = torch.zeros(case.tokens, dtype=torch.long, device=simdevice.DEVICE)
         self._micro_batches = case.micro_batches
 
@@ -72,12 +75,17 @@ def _fully_shard(model: Model) -> tuple[nn.Module, Any]:
     return model, no_sync
 
 
-def _recipe(model: Model, muon: bool) -> Iterator[tuple[Any, list[nn.Parameter], dict[str, Any]]]:
+def recipe(model: Model, muon: str | None) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
     """The optimizer classes, each with its parameters and keywords."""
     matrices = {p for p in model.blocks.parameters() if muon and p.ndim == 2}
-    yield torch.optim.AdamW, [p for p in model.parameters() if p not in matrices], {"fused": True}
+    inside = [p for p in model.parameters() if p in matrices]
+    rest = [p for p in model.parameters() if p not in matrices]
+    if muon == "muonadam":
+        yield MuonWithAdamW, [{"params": inside}, {"params": rest, "use_muon": False}], {}
+        return
+    yield torch.optim.AdamW, rest, {"fused": True}
     if muon:
-        yield torch.optim.Muon, [p for p in model.parameters() if p in matrices], {}
+        yield torch.optim.Muon, inside, {}
 
 
 def _optimizer(

@@ -7,13 +7,14 @@ from benchmarks.dryrun.cells import DEFAULT_CASES, DEFAULT_RANKS, DEFAULT_WARM_U
 from benchmarks.dryrun.machines import MACHINES
 
 _EPILOG = f"""\
-cases: SHAPE-DTYPE-TOKENS[-muon][-accumN], with the tokens of one rank's micro-batch
+cases: SHAPE-DTYPE-TOKENS[-muon|-muonadam][-accumN], with the tokens of one rank's micro-batch
   default: {" ".join(DEFAULT_CASES)}
   shapes: {", ".join(SHAPES)}; 1b:layers=8,tied=false; layers=8,width=512,vocabulary=32000
 
 contenders: {", ".join(KINDS)}
   ours:bucket_cap_mb=100,master_dtype=fp32   passes any keywords to ShardedOptimizer
   ours:overlap                               calls overlap_gather
+  ours:average                               keeps a WeightAverage
   fsdp2:always_sync                          accumulates without no_sync(); for any contender"""
 
 

@@ -15,7 +15,7 @@ from tests.reference import batch, clip, compare, rank
 from zero1_optim import ShardedOptimizer
 from zero1_optim.gradients.round import Round
 from zero1_optim.layout import plan, traits
-from zero1_optim.layout.parameters import Layout, Parameters
+from zero1_optim.layout.parameters import Layout, Parameters, Partition
 
 WIDTH = 32
 ONE_LAYER_MB = 4 * WIDTH**2 / 2**20
@@ -108,7 +108,9 @@ def test_a_large_gradient_is_freed_without_waiting_for_the_next_wave(slices):
 def test_waves_keep_the_order_and_the_limits(numels, limit_bytes):
     params = Parameters([{"params": [torch.ones(n, requires_grad=True) for n in numels]}])
     for partition in ("elements", "tensors"):
-        layout = Layout(params, plan.make_plan(params.specs(), 3, partition, 800), 0)
+        layout = Layout(
+            params, plan.make_plan(params.specs(Partition((partition == "elements",))), 3, 800), 0
+        )
         waves = list(layout.waves(layout.plan.buckets, limit_bytes, owner_bytes=800))
         assert sum(waves, []) == list(layout.plan.buckets) and all(waves)
         for wave in (wave for wave in waves if len(wave) > 1):

@@ -3,7 +3,14 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zero1_optim.layout.plan import ALIGNMENT, Spec, make_plan, part_numel
+from zero1_optim.layout.plan import ALIGNMENT, Spec, part_numel
+from zero1_optim.layout.plan import make_plan as plan_of
+
+
+def make_plan(specs, world_size, partition, bucket_bytes):
+    specs = [spec._replace(divisible=partition == "elements") for spec in specs]
+    return plan_of(specs, world_size, bucket_bytes)
+
 
 SPECS = st.lists(
     st.builds(

@@ -1,5 +1,6 @@
 """offload_state=True, on the simulated device."""
 
+import copy
 import functools
 
 import pytest
@@ -9,15 +10,29 @@ from torch import nn
 from tests import simdevice
 from tests.engine.test_device import start, steady
 from tests.harness import SIMULATED, cpu_only, ranks
-from tests.reference import ADAMW, SGD, assert_same, batch, clip, compare, mlp, size, train, whole
-from zero1_optim import ShardedOptimizer, estimate_memory, load_checkpoint, save_checkpoint
+from tests.reference import (
+    ADAMW,
+    SGD,
+    TINY_BUCKETS,
+    Job,
+    assert_same,
+    batch,
+    clip,
+    compare,
+    mlp,
+    size,
+    train,
+    whole,
+)
+from zero1_optim import estimate_memory, load_checkpoint, save_checkpoint
 from zero1_optim.__main__ import main
 
 on_device = functools.partial(ranks, backend=SIMULATED)
 
 
 def tensors(job):
-    return [value for entry in job.opt.local_state().values() for value in entry.values()]
+    values = (value for entry in job.opt.local_state().values() for value in entry.values())
+    return [value for value in values if isinstance(value, torch.Tensor) and value.dim()]
 
 
 def busy_loop(job):
@@ -67,14 +82,16 @@ def test_masters_and_checkpoints_with_the_option_on_and_off(tmp_path):
         load_checkpoint(tmp_path, loader.module, loader.opt)
         train(loader, 2)
         assert_same(loader.opt.state_dict(), saver.opt.state_dict())
+    on.opt.load_state_dict(on.opt.state_dict())  # which also ends the last step's checks
     simdevice.load().reset()
     before = simdevice.counts()["allocated"]
     on.opt.load_state_dict(on.opt.state_dict())
-    assert simdevice.counts()["peak"] == before and all(value.is_cpu for value in tensors(on))
+    assert simdevice.counts()["peak"] <= before + 6 * 4  # step counts
+    assert all(value.is_cpu for value in tensors(on))
 
 
 @on_device(1, 2)
-def test_only_own_gradients_and_weights_travel():
+def test_only_the_ranks_state_travels():
     job = start(make_model=lambda: nn.Linear(7, 4000), offload_state=True, bucket_cap_mb=0.01)
     inputs, own = batch(0), 8 * 4000 * 4 // size()
 
@@ -86,22 +103,57 @@ def test_only_own_gradients_and_weights_travel():
 
     counts = steady(step)
     assert counts["bytes_to_host"] == pytest.approx(2 * own, rel=0.01)
-    assert counts["bytes_to_device"] == pytest.approx(own, rel=0.01)
-    assert counts["syncs"] == 2 and counts["pageable_copies"] == counts["polls"] == 0  # 2 waves
+    assert counts["bytes_to_device"] == pytest.approx(2 * own, rel=0.01)
+    assert counts["syncs"] == 1 and counts["pageable_copies"] == counts["polls"] == 0
+    assert counts["freed_in_use"] == 0
 
 
-@on_device(1)
-def test_a_class_that_needs_the_device_is_refused():
-    class OnlyThere(torch.optim.SGD):
-        def step(self, closure=None):
-            assert not self.param_groups[0]["params"][0].is_cpu, "no CPU kernel"
+class Counting(torch.optim.Optimizer):
+    """Counts its calls in its groups, or on the object. It has no kernel for the CPU."""
 
-    for cls, options, reason in (
-        (OnlyThere, {}, "AssertionError: no CPU kernel"),
-        (torch.optim.AdamW, {"capturable": True}, "capturable=True"),
+    calls = 0
+
+    def __init__(self, params, lr=0.05, where="group"):
+        super().__init__(params, {"lr": lr, "where": where})
+
+    @torch.no_grad()
+    def step(self):
+        self.steps = getattr(self, "steps", 0) + (self.defaults["where"] == "object")
+        Counting.calls += 1
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+            for p in (p for p in group["params"] if p.grad is not None):
+                mean = self.state[p].setdefault("mean", torch.zeros_like(p))
+                assert not (p.is_cpu or mean.is_cpu)
+                p.sub_(mean.lerp_(p.grad, 0.5) / mean.norm(), alpha=group["lr"] / group["count"])
+
+
+@on_device(1, 2)
+def test_the_result_is_the_same_bit_for_bit():
+    def run(optimizer, options, offload_state):
+        job = Job(True, lambda: mlp(bias=optimizer["cls"] is not muon), False, options)
+        options.update(offload_state=offload_state, bucket_cap_mb=TINY_BUCKETS)
+        job.module.to(torch.bfloat16 if "master_dtype" in options else torch.float32)
+        job.opt = job.optimizer(job.module.parameters(), **optimizer)
+        train(job, 2, clip)
+        job.opt.load_state_dict(copy.deepcopy(job.opt.state_dict()))
+        Counting.calls = 0
+        train(job, 2, clip)
+        return job.module.state_dict(), job.opt.state_dict()
+
+    muon = getattr(torch.optim, "Muon", torch.optim.Adafactor)
+    for optimizer, options in (
+        (ADAMW(fused=True), {}),
+        (ADAMW(), {"master_dtype": torch.float32}),
+        ({"cls": torch.optim.Adagrad, "initial_accumulator_value": 0.1}, {}),
+        ({"cls": muon, "lr": 0.01}, {}),
+        ({"cls": Counting, "where": "object"}, {}),
+        ({"cls": Counting}, {}),
     ):
-        with pytest.raises(ValueError, match=f"{cls.__name__} cannot run with offload.*{reason}"):
-            ShardedOptimizer(cls, mlp().parameters(), offload_state=True, **options)
+        off, on = (run(optimizer, options, offload_state) for offload_state in (False, True))
+        assert_same(on, off, 0)
+        assert (Counting.calls == 2) == (optimizer.get("where") == "object") or size() > 1
+    assert size() > 1 or Counting.calls > 2
 
 
 @cpu_only
@@ -115,11 +167,13 @@ def test_estimates(capsys):
     usual = estimate_memory("1B", world_size=8)
     offloaded = estimate_memory("1B", world_size=8, offload_state=True)
     assert offloaded.total_bytes == usual.total_bytes - usual.state_bytes
-    assert usual.host_bytes == 0 and 1e9 < offloaded.host_bytes < 1.2e9
+    assert usual.host_bytes == 0 and offloaded.host_bytes == usual.state_bytes
+    averaged = estimate_memory("1B", world_size=8, weight_averages=2)
+    assert averaged.state_bytes == usual.state_bytes + 2 * 4 * 10**9 // 8
     hybrid = estimate_memory("1B", world_size=64, shard_size=8)
     assert (hybrid.state_bytes, hybrid.communicator_bytes) == (usual.state_bytes, 2 * 10**9)
     with pytest.raises(ValueError, match="does not divide"):
         estimate_memory("1B", world_size=8, shard_size=3)
     main("estimate --params 1B --world-size 1 --offload-state".split())
     lines = [line.split()[:4] for line in capsys.readouterr().out.splitlines()]
-    assert ["device", "total", "8.00", "GB"] in lines and ["host", "8.84", "GB", "0"] in lines
+    assert ["device", "total", "8.60", "GB"] in lines and ["host", "8.00", "GB", "0"] in lines

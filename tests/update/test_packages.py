@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from tests import packages
 from tests.harness import cpu_only, ranks, run
-from tests.packages import EQUAL, RANDOM, REFUSED, WRONG, Trial, load, outcomes
+from tests.packages import EQUAL, RANDOM, UNSHARDED, WRONG, Trial, load, outcomes
 from tests.reference import ADAMW, assert_same, compare, mlp, rank
 from tests.test_frameworks import launched
 from zero1_optim import ShardedOptimizer, sharded
@@ -99,6 +99,23 @@ def pytorch_optimizer():
     return (trial for trial in packages.pytorch_optimizer_trials() if trial.name in names)
 
 
+def divided():
+    """The groups of these classes that need no whole tensors are cut, without being told."""
+    timm, other, free = map(load, ("timm.optim", "pytorch_optimizer", "schedulefree"))
+    hybrids = timm.Muon, other.Muon, other.AdaMuon, load("muon").SingleDeviceMuonWithAuxAdam
+    for cls in hybrids:
+        own = {} if cls is hybrids[-1] else {"lr": 0.01}
+        yield Trial(
+            cls.__module__, cls, own, tol=1e-3, partition="elements in group 1, else tensors"
+        )
+    for cls in (
+        *(timm.Lion, other.Lion, load("lion_pytorch").Lion, other.ScheduleFreeAdamW),
+        *(free.AdamWScheduleFree, free.SGDScheduleFree, free.RAdamScheduleFree),
+    ):
+        yield Trial(cls.__module__, cls, {"lr": 0.01}, partition="elements")
+    yield Trial("cautious", timm.Lion, {"lr": 0.01, "caution": True}, partition="tensors")
+
+
 def light():
     for trials in (schedule_free, lamb, own_sums):
         yield from trials()
@@ -109,6 +126,13 @@ def light():
     "trials",
     [
         pytest.param(light, marks=needs("schedulefree", "timm", "prodigyopt", "dadaptation")),
+        pytest.param(
+            divided,
+            marks=[
+                slow,
+                needs("timm", "pytorch_optimizer", "schedulefree", "muon", "lion_pytorch"),
+            ],
+        ),
         pytest.param(bitsandbytes, marks=[slow, needs("bitsandbytes")]),
         pytest.param(torchao, marks=[slow, needs("torchao")]),
         pytest.param(galore, marks=[slow, needs("galore_torch")]),
@@ -135,7 +159,7 @@ def test_every_class_is_equal_or_says_why_not(trials, equal):
     found = outcomes(trials, timeout=1800)
     assert not {name: why for name, (outcome, why) in found.items() if outcome == WRONG}
     counts = Counter(outcome for outcome, _ in found.values())
-    assert counts[EQUAL] >= equal and counts[RANDOM] and counts[REFUSED], counts
+    assert counts[EQUAL] >= equal and counts[RANDOM] and counts[UNSHARDED], counts
 
 
 @needs("prodigyopt")

@@ -27,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="the folder that save_checkpoint() was given")
     add("out", metavar="OUT", help="the file to write, ending in .safetensors or .pt")
-    add("--master-weights", action="store_true", help="write these, in their wider dtype")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--master-weights", action="store_true", help="write these, in their wider dtype")
+    instead("--average", action="store_const", const=0, help="write the WeightAverage as weights")
+    instead("--average-number", dest="average", type=int, metavar="N", help="of several, from 0")
     add("--overwrite", action="store_true", help="replace OUT if it exists")
 
 
@@ -35,7 +38,7 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     usual = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # cleans up
     try:
         root, out = folder.local_path(args.checkpoint), folder.local_path(args.out)
-        print("\n".join(export(root, out, args.master_weights, args.overwrite)))
+        print("\n".join(export(root, out, args.master_weights, args.overwrite, args.average)))
     except (OSError, RuntimeError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: error: {error}\n")
     finally:
@@ -43,13 +46,15 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     return 0
 
 
-def export(root: Path, out: Path, masters: bool, overwrite: bool) -> list[str]:
+def export(
+    root: Path, out: Path, masters: bool, overwrite: bool, average: int | None = None
+) -> list[str]:
     """Writes the file, and returns what the user should know of it."""
     suffix = out.suffix.lower()
     if suffix not in (".safetensors", ".pt") or out.is_dir():
         raise ValueError(f"{out} must be a file whose name ends in .safetensors or .pt")
     _check_free(out, overwrite)
-    model = _Model(root, masters)
+    model = _Model(root, masters, average)
     once = suffix == ".safetensors"  # which cannot share memory between names
     tied = {name: first for name, first in model.stored_as.items() if name != first}
     forms = {name: form for name, form in model.forms.items() if form and form.dtype in DTYPES}
@@ -95,7 +100,7 @@ def export(root: Path, out: Path, masters: bool, overwrite: bool) -> list[str]:
 class _Model:
     """The saved model's values, each read when it is asked for."""
 
-    def __init__(self, root: Path, masters: bool) -> None:
+    def __init__(self, root: Path, masters: bool, average: int | None) -> None:
         manifest = folder.read_manifest(root)
         self.saved = Saved(root, manifest, home=0)
         self.stored_as = {n: w.stored_as for n, w in manifest.weights.items() if not is_outside(n)}
@@ -113,8 +118,20 @@ class _Model:
                 f"{root} has no master weights, as its optimizer updated the weights themselves; "
                 "leave out --master-weights"
             )
+        self._averaged: dict[str, tuple[int, int]] = {}
+        if average is not None:
+            averages = manifest.averages or []
+            if average not in range(len(averages)):
+                remedy = (
+                    f"choose from 0 to {len(averages) - 1}" if averages else "leave out --average"
+                )
+                raise ValueError(f"{root} has {len(averages)} weight averages; {remedy}")
+            numbers = averages[average].parameters
+            self._averaged = {manifest.parameters[n].name: (average, n) for n in numbers}
 
     def read(self, name: str) -> Any:
+        if name in self._averaged and (form := self.forms[name]) is not None:
+            return self.saved.whole_average(*self._averaged[name]).to(form.dtype)
         weights = self.saved.weight(name)
         if name not in self._mastered:
             return weights

@@ -14,7 +14,7 @@ from ..comm.gate import Point
 from ..engine.background_save import finish_save
 from ..optimizer import ShardedOptimizer
 from ..state.state_dicts import stage_parts
-from . import fit, folder, hooks
+from . import averages, fit, folder, hooks
 from .manifest import Manifest
 from .ranks import Ranks
 from .saved import Saved
@@ -65,6 +65,7 @@ def _load_together(
     path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer
 ) -> Any:
     ranks = Ranks(Point.LOAD_CHECKPOINT, model, optimizer)
+    ranks.engine.local.averages.check_not_swapped("load_checkpoint()")
     ranks.each(finish_save)
     root = ranks.each(lambda: folder.local_path(path))
     if (slices := Slices.of(model, ranks)) is None:
@@ -119,6 +120,9 @@ def _load(ranks: Ranks, root: Path, manifest: Manifest, model: nn.Module) -> Any
         )
     header, parts, same_dtype = ranks.each(lambda: saved.optimizer(engine, ranks.params, numbers))
     extra, others = ranks.each(lambda: saved.stage_rest(weights))
+    averaged = ranks.each(
+        lambda: averages.stage(saved, engine.local.averages, ranks.params, numbers)
+    )
     # The state goes first, as that frees the old one.
     if hooks.takes_part_in_loading(ranks.optimizer):
         hooks.load_through(
@@ -127,6 +131,7 @@ def _load(ranks: Ranks, root: Path, manifest: Manifest, model: nn.Module) -> Any
     else:
         loaded = ranks.each(lambda: stage_parts(engine.local, header, parts, same_dtype))
         engine.local.install(loaded, in_place=True)
+    engine.local.averages.install(averaged)
     ranks.each(lambda: saved.fill(weights, others))
     return extra
 

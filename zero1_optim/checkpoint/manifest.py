@@ -44,6 +44,12 @@ class Parameter(NamedTuple):
         return vars(torch)[self.update_dtype.removeprefix("torch.")]  # getattr() may import
 
 
+class Average(NamedTuple):
+    updates: int
+    parameters: list[int]  # that have one
+    per_rank: list[int]  # of which each rank wrote a whole one
+
+
 class File(NamedTuple):
     size_bytes: int
     sha256: str
@@ -62,6 +68,7 @@ class Manifest:
     slices: int | None = None  # under tensor parallelism, the data is this many checkpoints
     # From version 3 on.
     per_rank: list[int] | None = None  # parameters of which each rank wrote a whole state
+    averages: list[Average] | None = None
     # In any version, as a reader can do without them.
     replaces: list[str] | None = None  # the data folders of earlier checkpoints at this path
     modules: bool | None = None  # whether the first rank's weights include the modules' versions
@@ -77,7 +84,7 @@ class Manifest:
         return Plan(self.world_size, numels, tuple(buckets), ())
 
     def encode(self) -> bytes:
-        version = 3 if self.per_rank else 2 if self.owners or self.slices else 1
+        version = 3 if self.per_rank or self.averages else 2 if self.owners or self.slices else 1
         body = {"format": FORMAT, "version": version}
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         body.update({name: _plain(value) for name, value in fields.items() if value is not None})
@@ -113,6 +120,7 @@ class Manifest:
                 body.get("owners"),
                 body.get("slices"),
                 body.get("per_rank"),
+                [Average(**fields) for fields in body.get("averages", ())] or None,
                 body.get("replaces"),
                 body.get("modules"),
             )
@@ -168,7 +176,7 @@ def describe_parameters(engine: Engine, params: Parameters, names: list[str]) ->
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Weight | Parameter | File):
+    if isinstance(value, Weight | Parameter | Average | File):
         return value._asdict()
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}

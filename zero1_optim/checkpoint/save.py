@@ -17,7 +17,7 @@ from ..optimizer import ShardedOptimizer
 from ..state.edits import fingerprint
 from ..state.state_dicts import Divided
 from ..update.updater import State
-from . import folder, state
+from . import averages, folder, state
 from .hooks import divided_state_dict
 from .hyperparameters import check_same_hyperparameters
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters
@@ -105,6 +105,8 @@ def _save(
     divided = divided_state_dict(ranks)
     entries, per_rank = _own_entries(ranks, divided)
     own = ranks.each(lambda: _own_values(divided.header, entries, weights, extra))
+    described, averaged = averages.to_values(ranks)
+    own |= averaged
     writers = _choose_writers(ranks, weights)
     own |= {f"weights/{n}": weights.values[n] for n, rank in writers.items() if rank is None}
     share = {name: weights.values[name] for name, rank in writers.items() if rank == ranks.rank}
@@ -122,6 +124,7 @@ def _save(
         files=[],
         owners=None if owners == list(range(len(owners))) else owners,
         per_rank=per_rank or None,
+        averages=described or None,
         modules=True,
     )
     parts = {

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..engine.engine import Engine
 from ..layout.parameters import Parameters, listed
-from ..layout.plan import whole_plan
+from ..layout.plan import Piece, whole_plan
+from ..state.averages import KEY
 from ..update.masters import MASTER
 from ..update.reshard import reshard
 from ..update.updater import State
@@ -23,6 +24,10 @@ from .weights import MODULES, Weights
 
 if TYPE_CHECKING:
     from .store import Store
+
+
+def average_name(index: int, number: int) -> str:
+    return f"average/{index}/{number}"
 
 
 class Saved:
@@ -133,6 +138,20 @@ class Saved:
 
         targets = {number: self._whole.pieces(number)}
         return dict(reshard(self._plan, read, targets, self._shapes)).get(number, {}).get(MASTER)
+
+    def average(self, index: int, targets: dict[int, list[Piece]]) -> Iterator[tuple[int, Tensor]]:
+        """Some pieces of one of the weight averages, for some parameters."""
+        assert self.manifest.averages is not None
+        own = set(self.manifest.averages[index].per_rank)
+
+        def read(rank: int, params: list[int]) -> dict[int, State]:
+            stores = {n: self._own(self._home) if n in own else self._shard(rank) for n in params}
+            return {n: {KEY: store.read(average_name(index, n))} for n, store in stores.items()}
+
+        return ((n, part[KEY]) for n, part in reshard(self._plan, read, targets, self._shapes))
+
+    def whole_average(self, index: int, number: int) -> Tensor:
+        return next(self.average(index, {number: self._whole.pieces(number)}))[1]
 
     def _read_state(self, rank: int, params: list[int]) -> dict[int, State]:
         own = set(self.manifest.per_rank or ())

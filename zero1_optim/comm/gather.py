@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -79,6 +79,13 @@ class Gather:
                 in_place = [(bucket, self._slice(bucket)) for bucket in buckets]
                 transfer = transport.all_gather(in_place)
                 self._transfers.update((bucket.number, transfer) for bucket, _ in in_place)
+
+    def share_all(self, written: list[bool], on: Callable[[torch.device], Transport]) -> None:
+        """Shares the buckets of some parameters, and waits for them."""
+        for bucket in self._layout.plan.buckets:
+            if any(written[span.param] for span in bucket.spans):
+                self.share([bucket], on(self._layout.device(bucket)))
+        self.finish_all()
 
     def _slice(self, bucket: Bucket) -> Tensor:
         span = bucket.spans[0]

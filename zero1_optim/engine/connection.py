@@ -23,7 +23,7 @@ from ..gradients.stand_in import abandon_gradients, make_gradients_plain
 from ..gradients.store import GradientStore
 from ..layout.checksum import checksums
 from ..layout.dtensors import locals_of
-from ..layout.parameters import Groups, Layout, Parameters, listed
+from ..layout.parameters import Groups, Layout, Parameters, Partition, listed
 from . import agreement
 from .stepper import Stepper
 
@@ -76,6 +76,7 @@ class Connection:
         agreement.check_setup(channel, engine.inner_class, self._options, params, uncopied)
         if old is None:
             channel.divide(self._options.shard_size)
+        engine.partition = self._agree_on_partition()
         layout = Layout.make(params, self._options, engine.partition, channel.topology)
         with channel.monitor.together("the planning of the shards"):
             self.fetch_gradients()
@@ -88,6 +89,13 @@ class Connection:
         if old is not None:
             reducer.divide_by_all = old.divide_by_all
             old.store.close()
+
+    def _agree_on_partition(self) -> Partition:
+        engine = self._engine
+        mine = engine.attempt(Point.REPAIR, partial(engine.choose_partition, engine.groups))
+        needs_whole = bytes(not cut for cut in mine.by_elements)
+        anywhere = self.channel.gate.union(needs_whole, "the planning of the shards")
+        return mine._replace(by_elements=tuple(not whole for whole in anywhere))
 
     def admit(self, added: Groups) -> Parameters:
         """Checks the parameters of new groups. Returns those to shard, with rank 0's values."""
@@ -122,7 +130,7 @@ class Connection:
         values = [tensor.detach().to("cpu", copy=True) for tensor in own]
         anywhere = itertools.compress(tensors, gate.union(bytes(differs), awaited))
         params = Parameters([{"params": list(anywhere)}])
-        layout = Layout.make(params, self._options, "elements", self.channel.topology)
+        layout = Layout.make(params, self._options, None, self.channel.topology)
         for device in dict.fromkeys(params.devices):
             for transport in self.channel.broadcasters(device):
                 gather = Gather(layout, 2 * layout.bucket_bytes)
@@ -164,7 +172,7 @@ class Connection:
         params = engine.params
         if not reducer or engine.grown or reducer.store.layout.params is not params:
             return True
-        if params.changed():
+        if params.changed() or not engine.partitioner.still_holds(engine.partition, engine.groups):
             return True
         now = registry.wrappers_made, list(map(id, params.left_out()))
         if now != self._looked:

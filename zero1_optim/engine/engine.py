@@ -21,11 +21,12 @@ from ..gradients.backward import Backward
 from ..gradients.stand_in import abandon_gradients
 from ..layout.notice import notify_not_sharded, notify_plain
 from ..layout.options import Options
-from ..layout.parameters import Groups, Layout, Parameters, listed
+from ..layout.parameters import Groups, Layout, Parameters, Partition, listed
 from ..overlap.overlap import Overlap
 from ..state import state_dicts
 from ..state.local_state import LocalState
 from ..update.inner import InnerClass
+from ..update.partition import Partitioner
 from ..update.updater import State
 from . import deferred_connect, interruptions, loss_scale
 from .background_save import after_save, finish_save
@@ -53,12 +54,12 @@ class Engine:
         self, inner_class: InnerClass, options: Options, groups: Groups, state: State
     ) -> None:
         self.inner_class, self.options = inner_class, options
-        inner_class.device_of = options.update_device
+        inner_class.device_of = options.state_device
         self.unsharded = inner_class.obstacle(groups)  # why every rank has all of the state
-        if self.unsharded and not options.updates_copies(listed(groups)):
-            self.partition = "tensors"
-        else:
-            self.partition = inner_class.choose_partition(options.partition, groups)
+        if self.unsharded and options.updates_copies(listed(groups)):
+            raise ValueError(f"{inner_class.name} cannot be sharded: {self.unsharded}")
+        self.partitioner = Partitioner(inner_class, options.partition)
+        self.partition = self.choose_partition(groups)
         self.local = LocalState(inner_class, options, groups, state)
         self.averager = Averager(self, options)
         self.overlap = Overlap()
@@ -182,6 +183,11 @@ class Engine:
                 self._look_for_obstacles()
         self._claim()
 
+    def choose_partition(self, groups: Groups) -> Partition:
+        if self.inner_class.obstacle(groups):
+            return Partition((False,) * len(groups))
+        return self.partitioner.choose(groups)
+
     def whole_layout(self, params: Parameters) -> Layout:
         return Layout.whole(params, self.options.bucket_bytes(1))
 
@@ -278,8 +284,7 @@ class Engine:
 
         def checked() -> Parameters:
             params = Parameters(added := append())
-            if not self.inner_class.obstacle(added):
-                self.inner_class.choose_partition(self.partition, added)
+            self.choose_partition(added)
             return params
 
         params = self.attempt(Point.ADD_GROUP, checked)
@@ -330,9 +335,18 @@ class Engine:
             self.keep_up_unsharded()
         if (updater := self.local.updater) is None:
             step = _torch.bare_step_of(self.inner_class.base or self.inner_class.cls)
-            return self._step_alone(partial(step, optimizer, **keywords))
-        updater.keywords = keywords
-        self._step_alone(partial(step_alone, self.local))
+            alone = partial(step, optimizer, **keywords)
+        else:
+            updater.keywords, alone = keywords, partial(step_alone, self.local)
+        with self.averaging(optimizer):
+            self._step_alone(alone)
+
+    def averaging(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+        """Around a step of this rank alone. One that GradScaler skips updates no average."""
+        averages = self.local.averages
+        if not averages.all or vars(optimizer).get("found_inf"):
+            return contextlib.nullcontext()
+        return averages.stepping()
 
     def keep_up_unsharded(self) -> None:
         """Before a step that the ranks need not take together."""

@@ -22,6 +22,7 @@ from ..comm.gate import Point
 from ..comm.gather import Gather
 from ..gradients.source import Source
 from ..layout.parameters import listed
+from ..update import packages
 from ..update.subclasses import own_methods, torch_base, writes_with_state
 from ..update.whole_shard import WholeShard
 from .engine import Engine
@@ -45,6 +46,8 @@ def _joint(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
         engine = getattr(optimizer, "_engine", None)
         if engine is None or engine.local.updater is None:
             return plain(optimizer, *args, **kw)
+        if packages.does_nothing(plain, engine.groups):  # and would move all offloaded state
+            return None
         mastered = any(engine.options.update_dtype(d) != d for d in set(engine.params.dtypes))
         if name in _ALWAYS_JOINT or mastered:
             return _call(engine, name, plain, args, kw)
@@ -115,7 +118,7 @@ def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
         outcome.wrote_gradients = _stamps(after) != before
 
     reducer, tracking = engine.averager.reducer, torch.is_grad_enabled()
-    source = Source(layout, reducer.store if reducer else None, layout.plan.partition == "tensors")
+    source = Source(layout, reducer.store if reducer else None)
     source.take([param.grad for param in layout.params.tensors])
     stepped = [bool(local.shard.parts.get(param)) for param in layout.params.tensors]
     mine = [[*each, False, False] for each in (updater.live(), source.stepping, stepped)]
@@ -131,8 +134,9 @@ def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
             updater.group_values.settle([True] * len(updated))
         flags = [touches.any, outcome.wrote_gradients, outcome.value is not None]
         touched, wrote_gradients, returned = _anywhere(engine, flags)
-        if touched:
-            _share(engine, gather, updated)
+        if touched and channel is not None:
+            gather.share_all(updated, channel.on)
+        gather.finish_all()
         if in_use:
             local.publish()
     value = engine.attempt(Point.METHOD, outcome.result)
@@ -171,11 +175,3 @@ def _anywhere(engine: Engine, *flags: list[bool]) -> list[bool]:
     """For each position, whether any of the lists has it set on any rank."""
     mine = bytes(map(any, zip(*flags)))
     return list(map(bool, engine.sharers.gate.union(mine, _AWAITED) if engine.sharers else mine))
-
-
-def _share(engine: Engine, gather: Gather, updated: list[bool]) -> None:
-    layout, channel = engine.layout, engine.sharers
-    for bucket in layout.plan.buckets:
-        if channel is not None and any(updated[span.param] for span in bucket.spans):
-            gather.share([bucket], channel.on(layout.device(bucket)))
-    gather.finish_all()

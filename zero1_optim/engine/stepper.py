@@ -37,7 +37,7 @@ def step_alone(local: LocalState) -> None:
     """Without peers, an updater is only needed for master weights, offload or DTensors."""
     layout, updater, edits = local.layout, local.updater, local.stage(may_doze=True)
     assert updater is not None
-    gradients = Source(layout, None, sparse=True).take([p.grad for p in layout.params.locals])
+    gradients = Source(layout, None).take([p.grad for p in layout.params.locals])
     gather = Gather(layout, math.inf)
     with local.stepping(edits, local.view.awake):
         updater.begin(gradients, gather)
@@ -142,8 +142,7 @@ class Stepper:
         return self._overlap.choose()
 
     def _source(self) -> Source:
-        sparse = self._layout.plan.partition == "tensors"
-        return Source(self._layout, self._reducer.store, sparse)
+        return Source(self._layout, self._reducer.store)
 
     def _meet(self, edits: Edits | None) -> tuple[Meeting, Source]:
         grads = [param.grad for param in self._layout.params.locals]
@@ -191,8 +190,9 @@ class Stepper:
         gather = Gather(layout, math.inf if overlap else 2 * layout.bucket_bytes)
         with self._channel.monitor.together(Point.STEP.value), torch.no_grad():
             in_use = bool(meeting.flags & _STATE_IN_USE) or meeting.followers
-            with self._draws(), self._local.stepping(edits, in_use), _torch.phase("update"):
-                self._update_and_send(gradients, gather, bool(overlap))
+            with self._local.averages.stepping(gather), _torch.phase("update"):
+                with self._draws(), self._local.stepping(edits, in_use):
+                    self._update_and_send(gradients, gather, bool(overlap))
             _mark_written(layout, gradients.stepping, self._local.inner_class)
             self._replicas.note_step()
             if overlap:

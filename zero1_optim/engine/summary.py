@@ -27,7 +27,7 @@ def summarise(engine: Engine) -> str:
         cap = engine.options.bucket_bytes(plan.world_size, params.trainable_bytes())
         lines += [
             f"grad_sync: {engine.averager.describe()}",
-            f"partition: {engine.partition}, over {plan.world_size} ranks"
+            f"partition: {_partition(engine)}, over {plan.world_size} ranks"
             + copies * (len(groups) > 1),
             f"transport: {', '.join(reducer.channel.on(device).name for device in devices)}",
             f"buckets:   {len(plan.buckets)}, of up to {round(cap / 2**20, 4):g} MiB",
@@ -46,12 +46,19 @@ def summarise(engine: Engine) -> str:
             lines.append(f"{'...':>6}")
     shard = f" and {reducer.store.nbytes():,} of gradient" if reducer else ""
     lines.append(f"this rank holds {state_bytes(engine):,} bytes of optimizer state{shard}")
-    places = dict.fromkeys(map(engine.options.update_device, params.devices))
+    places = dict.fromkeys(map(engine.options.state_device, params.devices))
     offloaded = " (offloaded)" * is_offloaded(engine.options, params)
     lines.append(f"the state is on {', '.join(map(str, places))}{offloaded}")
     if own := params.left_out():
         lines.append(f"{len(own)} more tensors are outside DistributedDataParallel, and unsharded")
     return "\n".join(lines)
+
+
+def _partition(engine: Engine) -> str:
+    by_elements = [str(index) for index, cut in enumerate(engine.partition.by_elements) if cut]
+    if len(by_elements) == len(engine.partition.by_elements):
+        return "elements"
+    return f"elements in group {', '.join(by_elements)}, else tensors" if by_elements else "tensors"
 
 
 def state_bytes(engine: Engine) -> int:

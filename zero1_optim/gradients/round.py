@@ -47,11 +47,6 @@ class Reducer:
         self.impatient_rounds = self.backoff = 0  # see `Eager`
         self.numbers = [[span.param for span in bucket.spans] for bucket in plan.buckets]
         self.keys = [{id(tensors[param]) for param in params} for params in self.numbers]
-        sliced = (n for n, spans in enumerate(plan.spans) if len(spans) > 1)
-        whole = store.layout.params.locals
-        self.largest_bytes = max(
-            (whole[n].nbytes for n in sliced if tensors[n].requires_grad), default=0
-        )
         self.buckets_of = [[bucket.number for bucket, _ in spans] for spans in plan.spans]
 
 
@@ -83,6 +78,7 @@ class Round:
         self.launched = 0
         self.in_flight: deque[tuple[Transfer, int]] = deque()
         self.in_flight_bytes = 0
+        self._largest_bytes = 0  # of the gradients that have been sent in slices
         self.pace = Pace()
         self.divide_by_all = reducer.divide_by_all
         self.is_last = False  # of an optimizer that is gone, so a plain one will read all
@@ -332,7 +328,9 @@ class Round:
         room = allowed * full - max(sum(sizes), full)
         if self.layout.traits.ordered:
             # Waiting would free nothing before a gradient's last slice, and would stop backward.
-            room, sizes = room + self.reducer.largest_bytes, list(map(self._bytes_kept, wave))
+            if len(self.plan.spans[param := wave[0].spans[0].param]) > 1:
+                self._largest_bytes = max(self._largest_bytes, self.params.locals[param].nbytes)
+            room, sizes = room + self._largest_bytes, list(map(self._bytes_kept, wave))
             room -= max(sum(sizes) - full, 0)
         self.pace.make_room(self, room)
         with torch.no_grad(), _torch.phase("reduce_bucket"):

@@ -15,8 +15,8 @@ from .store import GradientStore
 class Source:
     """For each parameter: nothing, a plain tensor, or the shard and a factor still to apply."""
 
-    def __init__(self, layout: Layout, store: GradientStore | None, sparse: bool) -> None:
-        self._layout, self._store, self._sparse = layout, store, sparse
+    def __init__(self, layout: Layout, store: GradientStore | None) -> None:
+        self._layout, self._store = layout, store
         self.stepping = [False] * len(layout.params)
         self.factors: dict[int, Any] = {}  # None for a gradient that has been zeroed
         self.wholes: dict[int, Tensor] = {}
@@ -56,15 +56,15 @@ class Source:
 
         self.stepping, self.factors = told["stepping"], moved(told["factors"])
         self.parts, self.wholes = moved(told["parts"]), moved(told["sparse"])
-        if self._sparse:
-            self.wholes = {param: grad.to_sparse(1) for param, grad in self.wholes.items()}
+        for param in self.wholes.keys() - self._layout.plan.divisible:
+            self.wholes[param] = self.wholes[param].to_sparse(1)
         return self
 
     def piece(self, piece: Piece, whole: bool) -> tuple[Tensor, Any]:
         param = piece.param
         if param in self.wholes:
             grad = self.wholes[param]
-            if not (grad.is_sparse and self._sparse):
+            if not (grad.is_sparse and whole and param not in self._layout.plan.divisible):
                 grad = self.wholes[param] = grad.to_dense().contiguous()
             return (grad if whole else grad.view(-1)[piece.start : piece.stop]), 1
         assert self._store is not None

@@ -90,9 +90,9 @@ class Options:
         return peers or self.updates_copies(params)
 
     def updates_copies(self, params: list[torch.Tensor]) -> bool:
-        """Whether some parameter is updated in another dtype or place than its own."""
+        """Whether some parameter has its state in another dtype or place than its own."""
         kinds = {(param.dtype, param.device) for param in params}
-        return any((self.update_dtype(t), self.update_device(d)) != (t, d) for t, d in kinds)
+        return any((self.update_dtype(t), self.state_device(d)) != (t, d) for t, d in kinds)
 
     def bucket_bytes(self, shards: int, model_bytes: int = 0) -> int:
         """Small messages are slow, and large ones leave more of the traffic at both ends exposed.
@@ -109,8 +109,8 @@ class Options:
             return master
         return dtype
 
-    def update_device(self, device: torch.device) -> torch.device:
-        """Where a parameter on ``device`` is updated, and its state kept."""
+    def state_device(self, device: torch.device) -> torch.device:
+        """Where the state of a parameter on ``device`` is kept."""
         return torch.device("cpu") if self.offload_state and device.type != "meta" else device
 
     def travel_dtype(self, dtype: torch.dtype) -> torch.dtype:

@@ -7,7 +7,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,13 @@ from .topology import Topology
 from .traits import traits_of
 
 Groups = list[dict[str, Any]]
+
+
+class Partition(NamedTuple):
+    """How the optimizer's class lets its parameters be divided."""
+
+    by_elements: tuple[bool, ...]  # for each group
+    orthogonalizes: bool = False  # the matrices that stay whole
 
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
@@ -122,7 +129,8 @@ class Parameters:
         pairs = zip(self.tensors, self.locals)
         return sum(local.nbytes for param, local in pairs if param.requires_grad)
 
-    def specs(self) -> list[Spec]:
+    def specs(self, partition: Partition | None = None) -> list[Spec]:
+        """Without a partition, all may be cut anywhere."""
         # A device goes by its order of appearance, as its index differs from rank to rank.
         devices = list(dict.fromkeys(self.devices))
         return [
@@ -133,6 +141,8 @@ class Parameters:
                 trainable=p.requires_grad,
                 on_cpu=p.device.type == "cpu",
                 group=group,
+                divisible=partition is None or partition.by_elements[group],
+                work=_newton_schulz_work(shape) if partition and partition.orthogonalizes else 0,
             )
             for p, shape, group in zip(self.tensors, self.shapes, self.group_of)
         ]
@@ -159,6 +169,14 @@ class Parameters:
             )
 
 
+def _newton_schulz_work(shape: torch.Size) -> int:
+    """The multiplications of one iteration: X Xᵀ, its square, and their sum times X."""
+    if len(shape) < 2 or not shape.numel():
+        return 0
+    short, long = sorted((shape[0], shape.numel() // shape[0]))
+    return short * short * (2 * long + short)
+
+
 class Layout:
     """A plan, applied to the parameters and seen from one rank."""
 
@@ -172,11 +190,11 @@ class Layout:
 
     @classmethod
     def make(
-        cls, params: Parameters, options: Options, partition: str, topology: Topology
+        cls, params: Parameters, options: Options, partition: Partition | None, topology: Topology
     ) -> "Layout":
         shards = len(topology.sharing)
         cap = options.bucket_bytes(shards, params.trainable_bytes())
-        return cls(params, make_plan(params.specs(), shards, partition, cap), topology.owner, cap)
+        return cls(params, make_plan(params.specs(partition), shards, cap), topology.owner, cap)
 
     @classmethod
     def whole(cls, params: Parameters, bucket_bytes: int = 0) -> "Layout":

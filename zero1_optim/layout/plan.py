@@ -5,12 +5,13 @@ a shard. A rank's pieces of one parameter, end to end, are its *part* of that pa
 count elements in row-major order, whatever the parameter's strides.
 """
 
-import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from .traits import traits_of
 
@@ -26,6 +27,8 @@ class Spec(NamedTuple):
     trainable: bool = True
     on_cpu: bool = True
     group: int = 0
+    divisible: bool = True  # whether it may be updated in slices
+    work: float = 0  # the arithmetic of its update, where that does not follow from its size
 
 
 class Span(NamedTuple):
@@ -71,7 +74,7 @@ class Plan:
     numels: tuple[int, ...]
     buckets: tuple[Bucket, ...]
     order: tuple[int, ...]  # a guess at the order in which backward completes the buckets
-    partition: str = "tensors"  # with "elements", any tensor may be updated in slices
+    divisible: frozenset[int] = frozenset()  # the parameters that may be updated in slices
 
     @cached_property
     def spans(self) -> list[list[tuple[Bucket, Span]]]:
@@ -115,13 +118,13 @@ def _ranks(bucket: Bucket, span: Span) -> range:
     return range(span.offset // bucket.shard_numel, last // bucket.shard_numel + 1)
 
 
-def make_plan(specs: Sequence[Spec], world_size: int, partition: str, bucket_bytes: int) -> Plan:
+def make_plan(specs: Sequence[Spec], world_size: int, bucket_bytes: int) -> Plan:
     """Lays parameters out in buckets of at most ``bucket_bytes``, or of the least that aligns.
 
     Frozen parameters get buckets of their own: they cost nothing until they are unfrozen, and
     unfreezing needs no new plan.
     """
-    owners = _assign(specs, world_size) if partition == "tensors" else [None] * len(specs)
+    owners = _assign(specs, world_size)
     lanes: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for param, spec in reversed(list(enumerate(specs))):
         lanes[spec.kind, spec.trainable, owners[param]].append(param)
@@ -146,7 +149,8 @@ def make_plan(specs: Sequence[Spec], world_size: int, partition: str, bucket_byt
             )
 
     numels = tuple(spec.numel for spec in specs)
-    return Plan(world_size, numels, tuple(buckets), _guess_order(buckets, specs), partition)
+    divisible = frozenset(param for param, spec in enumerate(specs) if spec.divisible)
+    return Plan(world_size, numels, tuple(buckets), _guess_order(buckets, specs), divisible)
 
 
 def whole_plan(numels: Sequence[int]) -> Plan:
@@ -156,14 +160,19 @@ def whole_plan(numels: Sequence[int]) -> Plan:
 
 
 def _assign(specs: Sequence[Spec], world_size: int) -> list[int | None]:
-    """Gives each tensor, largest first and frozen ones last, to the rank that has least."""
-    loads = [(0, rank) for rank in range(world_size)]
+    """An owner for each tensor that stays whole, largest first and frozen ones last.
+
+    It goes to the rank whose share of the bytes, or of the arithmetic if larger, is then least.
+    """
     owners: list[int | None] = [None] * len(specs)
-    sizes = [spec.numel * spec.itemsize for spec in specs]
-    for param in sorted(range(len(specs)), key=lambda i: (not specs[i].trainable, -sizes[i])):
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + sizes[param], rank))
-        owners[param] = rank
+    costs = np.array([[spec.numel * spec.itemsize, spec.work] for spec in specs], float)
+    whole = [param for param, spec in enumerate(specs) if not spec.divisible]
+    whole.sort(key=lambda param: (not specs[param].trainable, -costs[param, 0], -costs[param, 1]))
+    totals = costs[whole].sum(0).clip(1) if whole else 1
+    loads = np.zeros((world_size, 2))
+    for param in whole:
+        owners[param] = rank = int(((loads + costs[param]) / totals).max(1).argmin())
+        loads[rank] += costs[param]
     return owners
 
 

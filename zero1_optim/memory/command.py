@@ -34,10 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grad-sync",
         choices=["reduce_scatter", "all_reduce", "external"],
         default="reduce_scatter",
-        help="default: reduce_scatter; external for a model in DDP",
+        help="default: reduce_scatter",
     )
-    add("--bucket-cap-mb", type=float, metavar="MIB", help="default: 25, and more on over 25 ranks")
+    add(
+        "--bucket-cap-mb", type=float, metavar="MIB", help="default: 25 to 256, by the model's size"
+    )
     add("--offload-state", action="store_true", help="keep the state in host memory")
+    add("--weight-averages", type=int, default=0, metavar="N", help="so many EMAs (default: 0)")
     add("--shard-size", type=int, metavar="N", help="shard within so many ranks (default: all)")
 
 
@@ -54,6 +57,7 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             reduce_dtype=DTYPES.get(args.reduce_dtype),
             offload_state=args.offload_state,
             shard_size=args.shard_size,
+            weight_averages=args.weight_averages,
             **_OPTIMIZERS[args.optimizer],
         )
     except ValueError as error:

@@ -11,11 +11,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ..layout.options import Options
-from ..layout.parameters import Groups, Parameters, hyperparameters, listed
+from ..layout.parameters import Groups, Parameters, Partition, hyperparameters, listed
 from ..layout.plan import make_plan
 from ..layout.topology import Topology
 from ..layout.traits import traits_of
+from ..state.averages import dtype_of_average
+from ..update.conveyor import CHUNKS_ON_DEVICE, chunk_numel
 from ..update.inner import InnerClass, check_constructor
+from ..update.partition import Partitioner
 from .count import parse_count
 from .trial import trial_state_bytes
 
@@ -29,11 +32,11 @@ class MemoryEstimate:
 
     parameter_bytes: int
     gradient_bytes: int
-    state_bytes: int  # with the master weights
+    state_bytes: int  # with the master weights and the weight averages
     staging_bytes: int  # held only while gradients or weights travel
     unsharded: "MemoryEstimate | None" = None  # the same training with nothing divided
     communicator_bytes: int = 0  # an allowance for the private NCCL communicators
-    host_bytes: int = 0  # offloaded state and its pinned buffers, which no other figure includes
+    host_bytes: int = 0  # offloaded state, which no other figure includes
 
     @property
     def total_bytes(self) -> int:
@@ -78,6 +81,7 @@ def estimate_memory(
     reduce_dtype: torch.dtype | None = None,
     offload_state: bool = False,
     shard_size: int | None = None,
+    weight_averages: int = 0,
     **kw: Any,
 ) -> MemoryEstimate:
     """The memory that ``ShardedOptimizer(base_cls, params, ...)`` will take on the fullest rank.
@@ -93,6 +97,7 @@ def estimate_memory(
             A count and meta parameters are taken to be bound for an accelerator.
         world_size: the number of ranks.
         shard_size: for ``"node"``, pass the number of ranks on a node.
+        weight_averages: how many `WeightAverage` objects there will be.
         dtype: that of the floating-point parameters. Default: their own, or fp32 for a count.
 
     The other arguments are those of ShardedOptimizer.
@@ -101,6 +106,10 @@ def estimate_memory(
         raise ValueError(f"world_size must be a whole number from 1 up, not {world_size!r}")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+    if type(weight_averages) is not int or weight_averages < 0:
+        raise ValueError(
+            f"weight_averages must be a whole number from 0 up, not {weight_averages!r}"
+        )
     if isinstance(shard_size, str):
         raise ValueError(
             f"an estimate cannot know shard_size={shard_size!r}; pass the number of ranks on a node"
@@ -110,11 +119,13 @@ def estimate_memory(
     shards = len(Topology.of_size(0, world_size, shard_size or world_size).sharing)
     inner_class = InnerClass(base_cls, kw)
     if isinstance(params_or_count, int | float | str):
-        estimate = _from_count(parse_count(params_or_count), dtype, shards, inner_class, options)
+        estimate = _from_count(
+            parse_count(params_or_count), dtype, shards, inner_class, options, weight_averages
+        )
         accelerated = True
     else:
         groups = _copy_groups(params_or_count, dtype)
-        estimate = _from_parameters(groups, shards, inner_class, options)
+        estimate = _from_parameters(groups, shards, inner_class, options, weight_averages)
         accelerated = any(not p.is_cpu for p in listed(groups))
     if accelerated and world_size > 1:
         communicators = 1 if shards == world_size else 2 + (grad_sync == "all_reduce")
@@ -123,7 +134,12 @@ def estimate_memory(
 
 
 def _from_count(
-    count: int, dtype: torch.dtype | None, size: int, inner_class: InnerClass, options: Options
+    count: int,
+    dtype: torch.dtype | None,
+    size: int,
+    inner_class: InnerClass,
+    options: Options,
+    averages: int,
 ) -> MemoryEstimate:
     if not inner_class.elementwise or options.partition == "tensors":
         raise ValueError(
@@ -134,22 +150,24 @@ def _from_count(
     tensor = torch.zeros((), dtype=dtype or torch.float32).expand(count).requires_grad_()
     groups: Groups = [{"params": [tensor]}]
     _resolve_options(inner_class, groups)
-    model = _Model(Parameters(groups), inner_class, options, "elements", largest_bytes=0)
+    model = _Model(Parameters(groups), inner_class, options, Partition((True,)), 0, averages)
     return replace(model.on_rank({0: -(-count // size)}, size), unsharded=model.unsharded())
 
 
 def _from_parameters(
-    groups: Groups, size: int, inner_class: InnerClass, options: Options
+    groups: Groups, size: int, inner_class: InnerClass, options: Options, averages: int
 ) -> MemoryEstimate:
     params = Parameters(groups)
     _resolve_options(inner_class, groups)
-    partition = inner_class.choose_partition(options.partition, groups)
+    if obstacle := inner_class.obstacle(groups):
+        raise ValueError(f"{inner_class.name} cannot be sharded: {obstacle}")
+    partition = Partitioner(inner_class, options.partition).choose(groups)
     largest_bytes = max((p.nbytes for p in params.tensors if p.requires_grad), default=0)
-    model = _Model(params, inner_class, options, partition, largest_bytes)
+    model = _Model(params, inner_class, options, partition, largest_bytes, averages)
     cap = options.bucket_bytes(size, params.trainable_bytes())
-    plan = make_plan(params.specs(), size, partition, cap)
+    plan = make_plan(params.specs(partition), size, cap)
 
-    ranks = range(size if partition == "tensors" else min(size, _PRICED_RANKS))
+    ranks = range(min(size, _PRICED_RANKS) if all(partition.by_elements) else size)
     owned: dict[int, Counter[int]] = {rank: Counter() for rank in ranks}
     for param in model.trainable:
         for rank in [None] if len(ranks) == size else ranks:
@@ -190,11 +208,12 @@ class _Model:
         params: Parameters,
         inner_class: InnerClass,
         options: Options,
-        partition: str,
+        partition: Partition,
         largest_bytes: int,
+        averages: int,
     ) -> None:
         self._params, self._inner_class, self._options = params, inner_class, options
-        self._partition, self._largest_bytes = partition, largest_bytes
+        self._partition, self._largest_bytes, self._averages = partition, largest_bytes, averages
         self.trainable = {i: p.numel() for i, p in enumerate(params.tensors) if p.requires_grad}
         self._parameter_bytes = sum(p.nbytes for p in params.tensors)
         self._gradient_bytes = self._bytes(self.trainable, lambda dtype: dtype)
@@ -212,11 +231,34 @@ class _Model:
         estimate = self._without_offload(parts, size)
         if not self._options.offload_state or self._on_cpu:
             return estimate
-        # Gradients and weights of two waves, or of the one call that any other class gets.
-        pinned = self._per_call(parts, size, self._options.update_dtype)
-        pinned += self._per_call(parts, size, lambda dtype: dtype)
-        pinned *= 1 + self._inner_class.elementwise
-        return replace(estimate, state_bytes=0, host_bytes=estimate.state_bytes + pinned)
+        visiting = self._visiting_bytes(parts, size)
+        return replace(
+            estimate,
+            state_bytes=0,
+            staging_bytes=max(estimate.staging_bytes, visiting),
+            host_bytes=self._pinned_bytes(parts),
+        )
+
+    def _visiting_bytes(self, parts: dict[int, int], size: int) -> int:
+        """Offloaded state that is on the device in a step, with a copy of one chunk's gradients."""
+        numel, state_bytes = sum(parts.values()), self._state_bytes(parts)
+        chunk = chunk_numel(numel, self._bucket_bytes(size))
+        chunk = max([chunk, *(n for param, n in parts.items() if not self._is_divided(param))])
+        gradient_bytes = self._bytes(parts, self._options.update_dtype)
+        if not self._inner_class.steps_in_turns(self._params.groups):
+            return state_bytes + gradient_bytes
+        visiting = (CHUNKS_ON_DEVICE * state_bytes + gradient_bytes) * chunk // max(numel, 1)
+        return min(visiting, state_bytes + gradient_bytes)
+
+    def _pinned_bytes(self, parts: dict[int, int]) -> int:
+        """torch rounds each pinned tensor up to a power of two. A count has no tensors."""
+        if not self._largest_bytes:
+            return self._state_bytes(parts)
+        rounded = ((self._state_bytes({param: n}), n) for param, n in parts.items() if n)
+        return sum(nbytes * (1 << (n - 1).bit_length()) // n for nbytes, n in rounded)
+
+    def _is_divided(self, param: int) -> bool:
+        return self._partition.by_elements[self._params.group_of[param]]
 
     def _without_offload(self, parts: dict[int, int], size: int) -> MemoryEstimate:
         if size == 1:
@@ -257,17 +299,19 @@ class _Model:
         A large gradient lives until its last bucket has left, while autograd makes the next.
         """
         full_bytes, bucket_bytes = self._gradient_bytes, self._bucket_bytes(size)
+        if not self._on_cpu:  # a bucket lands as a shard, and is then added to the lasting one
+            window = min(2 * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
+            return 2 * self._largest_bytes + window + (window + self._largest_bytes) // size
         wave = max(self._traits.gradient_wave_bytes(bucket_bytes), bucket_bytes)
         waiting = 2 * self._largest_bytes + min(wave, full_bytes)
         under_way = self._traits.packed_in_flight if self._largest_bytes < bucket_bytes else 2
         sent = min(under_way * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
-        received = sent
-        if self._on_cpu:  # a bucket's one owner hears from every peer
-            received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
-            if self._partition == "elements":
-                received = min(received, max(sent, self._traits.dealt_bytes))
-            if any(self._options.travel_dtype(d).itemsize < 4 for d in self._params.dtypes):
-                received += 2 * min(sent, bucket_bytes)  # the sum is made in fp32
+        # A bucket's one owner hears from every peer.
+        received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
+        if all(self._partition.by_elements):
+            received = min(received, max(sent, self._traits.dealt_bytes))
+        if any(self._options.travel_dtype(d).itemsize < 4 for d in self._params.dtypes):
+            received += 2 * min(sent, bucket_bytes)  # the sum is made in fp32
         return waiting + sent + received
 
     def _bucket_bytes(self, size: int) -> int:
@@ -279,9 +323,12 @@ class _Model:
         return sum(n * dtype_of(self._params.dtypes[param]).itemsize for param, n in parts.items())
 
     def _state_bytes(self, parts: dict[int, int]) -> int:
-        total = 0
+        total = self._averages * self._bytes(parts, dtype_of_average)
         for param, numel in parts.items():
-            if self._inner_class.elementwise or self._partition == "elements":
+            if (
+                self._inner_class.elementwise
+                or self._partition.by_elements[self._params.group_of[param]]
+            ):
                 one, two = self._measure(param, (1,)), self._measure(param, (2,))
                 total += one + (numel - 1) * (two - one)
             else:

@@ -27,6 +27,7 @@ from ..update.plain_format import Loaded, PlainFormat
 from ..update.reshard import map_value, reshard, with_strides_of
 from ..update.updater import State, Updater, extras
 from ..update.whole_shard import WholeShard
+from .averages import Averages
 from .edits import Edits, fingerprint
 from .shard import Shard
 from .view import View
@@ -44,6 +45,7 @@ class LocalState:
         self.shard = Shard(Layout.whole(Parameters(groups)), options)
         self.view = View(self.shard, inner_class.uses_key)
         self.view.state = state
+        self.averages = Averages(self.shard)
         # None while the class steps by itself. The view is then all of the state.
         self.updater: Updater | None = None
         self.keeps_dtypes: Container[int] = ()  # while a checkpoint loads, which is exact
@@ -98,6 +100,7 @@ class LocalState:
     def stage(self, numbers: Iterable[int] | None = None, may_doze: bool = False) -> Edits | None:
         """Finds the edits of some entries, or of all, and frees all else from the parts."""
         view, edits = self.view, None
+        self.averages.end_loans()
         if self.updater is None or not (view.awake or view.loans or self.shard.dependents):
             return None
         numbers = range(len(self.layout.params)) if numbers is None else numbers
@@ -191,7 +194,8 @@ class LocalState:
         """Where a tensor that the loop has put into the state is kept, and in which dtype."""
         params, options = self.layout.params, self.options
         by_element = self.inner_class.elementwise and tensor.dim()
-        device = options.update_device(params.devices[number] if by_element else tensor.device)
+        device = params.devices[number] if by_element else tensor.device
+        device = options.state_device(device) if tensor.dim() else device
         rounded = tensor.dtype == params.dtypes[number] and tensor.shape == params.shapes[number]
         return device, options.update_dtype(tensor.dtype) if rounded else tensor.dtype
 
@@ -230,6 +234,7 @@ class LocalState:
             ranks = [channel.monitor.ranks[rank] for rank in channel.topology.sharing]
             self.inner_class.check_sums(layout.params.groups, ranks)
         kind = self._kind(layout.params)
+        self.averages.move_to(layout)
         if kind is None and self.updater is None:
             return self.shard.move_to(layout)
         leaving = [p for p in layout.params.left_out() if id(p) in self.layout.params.numbers]
@@ -258,6 +263,11 @@ class LocalState:
         From then on it is as in a lone process.
         """
         view, params = self.view, self.layout.params
+        whole = Layout.whole(params, self.options.bucket_bytes(1))
+        if keep:
+            self.averages.move_to(whole)
+        else:
+            self.averages.release()
         if keep and self.updater is not None:
             view.get()
             if not offload.is_offloaded(self.options, params):  # else it goes to the host
@@ -269,9 +279,10 @@ class LocalState:
         with self.shard.changing():
             self._replace_parts({})
             self.updater = self.shard.channel = None
+            self.averages.leave_channel()
             self._follow_casts(view.state)
         if keep:
-            self.move_to(Layout.whole(params, self.options.bucket_bytes(1)))
+            self.move_to(whole)
 
     def _fit_unsharded(self, params: list[Tensor]) -> None:
         """A parameter that is left out has no master, and its state lies beside it."""
@@ -300,7 +311,6 @@ class LocalState:
                 "as AdamW or SGD, or use the plain optimizer"
             )
         if offload.is_offloaded(self.options, params):
-            offload.check_class(inner_class, params.groups)
             return OffloadedElementwise if inner_class.elementwise else OffloadedWholeShard
         mastered = any(self.options.update_dtype(dtype) != dtype for dtype in params.dtypes)
         if self.shard.channel is None and not mastered and not params.distributed:
@@ -389,10 +399,12 @@ class LocalState:
             self.view.set(defaultdict(dict))
             if orderly:
                 self.view.loans.end()
+                self.averages.end_loans()
             self.view.claim({}, detach=orderly)
 
     def release(self) -> None:
         self.shard.parts.clear()
+        self.averages.release()
         self.updater = None
 
 
@@ -402,6 +414,7 @@ def _before_fork() -> None:
         try:
             with registry.state_lock, torch.inference_mode(False), torch.no_grad():
                 local.view.loans.end()
+                local.averages.end_loans()
         except RuntimeError as error:
             _log.error("%s", error)
 

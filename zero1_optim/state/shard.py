@@ -34,7 +34,7 @@ class _Lease:
 
 class Shard:
     def __init__(self, layout: Layout, options: Options, name: str = "state") -> None:
-        self.layout, self._options = layout, options
+        self.layout, self.options = layout, options
         self.parts: State = defaultdict(dict)  # by parameter, beside the class's other items
         self.channel: Channel | None = None
         self.service = VersionedService(name, _AWAITED, self._answer)
@@ -130,8 +130,11 @@ class Shard:
             self._forms = {number: _entry(pairs) for each in found for number, pairs in each}
         return self._forms
 
-    def leaf(self, address: Address, shape: torch.Size, dtype: torch.dtype) -> Leaf:
-        return Leaf(self, address, shape, dtype, self._lease)
+    def leaf(
+        self, address: Address, shape: torch.Size, dtype: torch.dtype, beside: "Shard | None" = None
+    ) -> Leaf:
+        """Of these parts, or of those ``beside`` them, which are served for as long."""
+        return Leaf(beside or self, address, shape, dtype, self._lease)
 
     def name(self, leaf: Leaf) -> Any:
         param, key, index = leaf.address
@@ -239,7 +242,7 @@ class Shard:
             param = params.tensors[number]
             whole = params.shapes[number] if len(layout.owners[number]) > 1 else None
             device = params.devices[number]
-            away = self._options.update_device(device) != device
+            away = self.options.state_device(device) != device
             found[number] = {
                 key: forms.of_part(
                     value,

@@ -31,7 +31,7 @@ def stage(local: LocalState, state_dict: Mapping[str, Any], own_hooks: bool = Fa
 
     def place(number: int, tensor: Tensor) -> tuple[torch.device, torch.dtype]:
         stays = type(tensor) is ShardedState and tensor.dim()
-        return local.options.update_device(tensor.device) if stays else HOST, tensor.dtype
+        return local.options.state_device(tensor.device) if stays else HOST, tensor.dtype
 
     with registry.state_lock, torch.inference_mode(False), torch.no_grad():
         mine = {number: state_dict["state"].get(keys[number], {}) for number in layout.parts}
@@ -99,7 +99,7 @@ class Divided:
         return self._whole | {id(layout.params.tensors[n]): part for n, part in parts.items()}
 
     def _place(self, number: int, tensor: Tensor) -> tuple[torch.device, torch.dtype]:
-        return self._local.options.update_device(tensor.device), tensor.dtype
+        return self._local.options.state_device(tensor.device), tensor.dtype
 
 
 @contextlib.contextmanager

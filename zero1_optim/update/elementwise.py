@@ -13,7 +13,7 @@ from ..layout.parameters import hyperparameters
 from ..layout.plan import Bucket
 from .runs import Run
 from .slots import Slot
-from .updater import Updater
+from .updater import Updater, gradients_of
 
 
 class Elementwise(Updater):
@@ -35,12 +35,14 @@ class Elementwise(Updater):
                 else:
                     slots.update(dict.fromkeys(active))
         if slots:
-            self._select(self._grouped(list(slots)))
-            grads = self._gradients(list(slots), source, copies=False)
-            step = functools.partial(self._step, self.inner, **self.keywords)
-            self._run(list(slots), [], grads, gather, step)
+            self._update_slots(list(slots), source, gather)
         for run, bucket in runs:  # last, as they work in the packed copy of the bucket
             self._update_run(run, source, gather.packed(bucket))
+
+    def _update_slots(self, slots: list[Slot], source: Source, gather: Gather) -> None:
+        self._select(self._grouped(slots))
+        step = functools.partial(self._step, self.inner, **self.keywords)
+        self._run(slots, [], gradients_of(slots, source, copies=False), gather, step)
 
     def end(self) -> None:
         super().end()

@@ -208,24 +208,6 @@ class InnerClass:
             vars(stand_in).update(vars(param))  # a constructor may read marks
         return self.build([[stand_ins[p] for p in g["params"]] for g in groups], groups), stand_ins
 
-    def choose_partition(self, wanted: str, groups: Groups) -> str:
-        """Returns "elements" or "tensors", or refuses a class that cannot be divided so."""
-        if obstacle := self.obstacle(groups):
-            raise ValueError(f"{self.name} cannot be sharded: {obstacle}")
-        probes = [probe for probe in self._probes.values() if isinstance(probe, Probe)]
-        if wanted == "auto":
-            return "elements" if self.elementwise else "tensors"
-        if wanted == "elements" and not self.elementwise:
-            whole = packages.is_blockwise(self.cls) or packages.clips_whole_model(
-                self.cls, self.defaults
-            )
-            if whole or not probes or not all(probe.is_elementwise() for probe in probes):
-                raise ValueError(
-                    f'{self.name} needs whole tensors, so partition="elements" would change its '
-                    'result; use partition="tensors" or "auto"'
-                )
-        return wanted
-
     def obstacle(self, groups: Groups) -> str | None:
         """Why it cannot be sharded at all. ``groups`` are the last that were noted."""
         if any(
@@ -243,16 +225,19 @@ class InnerClass:
             # A class may pick its algorithm by group, but hardly by the value of a float.
             kind = repr({k: v if isinstance(v, bool | str) else None for k, v in given.items()})
             if group["params"] and kind not in self._probes:
-                options = self._options(given, group, [0] * 3)
-                self._probes[kind] = self._probe(options, group["params"][0])
+                self._probes[kind] = self._examine(given, group)
         return next((found for found in self._probes.values() if isinstance(found, str)), None)
 
-    def _probe(self, options: dict[str, Any], like: Tensor) -> Probe | str:
-        probe = Probe(self._for_probe, options, like)
+    def probe(self, given: dict[str, Any], group: dict[str, Any]) -> Probe:
+        return Probe(self._for_probe, self._options(given, group, [0] * 3), group["params"][0])
+
+    def _examine(self, given: dict[str, Any], group: dict[str, Any]) -> Probe | str:
+        probe, like = self.probe(given, group), group["params"][0]
         needs = probe.needs()
         if needs is Needs.GRAPH and "hessian" in inspect.signature(self.cls.step).parameters:
             self.needs_hessian = True
         elif needs and not (needs is Needs.POSITION and packages.is_told_positions(self.cls)):
+            options = self._options(given, group, [0] * 3)
             setting = self._setting(options, like) if needs is Needs.MODEL else None
             return f"{needs.value}; pass {setting}" if setting else needs.value
         repeats_closure, writes_idle = probe.habits()
@@ -264,6 +249,17 @@ class InnerClass:
     def sums_over_model(self, groups: Groups) -> bool:
         """Whether it needs a sum over all tensors, which the ranks make together."""
         return self.sums_over_ranks(groups) or packages.clips_whole_model(self.cls, self.defaults)
+
+    def steps_in_turns(self, groups: Groups) -> bool:
+        """Whether several calls on a few tensors each give the result of one call on all."""
+        if self.base is not None:
+            return True
+        probes = list(self._probes.values())
+        alone = probes and not (self.draws or self.writes_idle or self.sums_over_model(groups))
+        return bool(alone) and all(isinstance(p, Probe) and p.steps_in_turns for p in probes)
+
+    def has_argument(self, key: str) -> bool:
+        return key in self._signature
 
     def reads_option(self, key: str) -> bool:
         """Whether the step on the shard may read a value of a group."""
@@ -285,22 +281,6 @@ class InnerClass:
                 )
                 if probe.trains() and probe.needs() is None:
                     return f"{key}={value}, which switches that off"
-        return None
-
-    def failure_on_host(self, groups: Groups) -> str | None:
-        """What goes wrong in a step on CPU tensors, if anything does."""
-        for options, group in zip(self.given, groups):
-            if group["params"] and self.base is None:
-                param = torch.ones(8, 8, device="cpu", requires_grad=True)
-                param.grad = torch.ones_like(param)
-                try:
-                    with torch.random.fork_rng([]):
-                        trial = self._for_probe(
-                            [{**self._options(options, group, [0]), "params": [param]}]
-                        )
-                        _torch.bare_step(trial)(trial)
-                except Exception as error:
-                    return f"a trial step there raised {type(error).__name__}: {error}"
         return None
 
     def _for_probe(self, groups: Groups) -> Optimizer:

@@ -1,12 +1,12 @@
-"""``offload_state=True``: the state stays in host memory, and the update runs there.
+"""``offload_state=True``: the state lives in pinned host memory, and visits the device in a step.
 
-A step copies the rank's own gradients and weights down through pinned buffers, and the new weights
-up. The weights come down every time, so whatever the loop has written to them is seen. While the
-host updates one wave, the device copies the next.
+The class runs where and as it would without offload, on a chunk of slots at a time. Scalars, such
+as step counts, stay wherever the class keeps them. A step costs the time that the rank's state
+takes to cross the link, and the device holds four chunks of it at most.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,147 +15,199 @@ from torch import Tensor
 from ..comm.gather import Gather
 from ..gradients.source import Source
 from ..layout.options import Options
-from ..layout.parameters import Groups, Parameters
-from ..layout.plan import Bucket
-from . import packages
+from ..layout.parameters import Layout, Parameters
+from ..layout.plan import Bucket, part_numel
+from .conveyor import Conveyor, chunk_numel, in_chunks, pinned
 from .elementwise import Elementwise
-from .inner import InnerClass
-from .slots import Slot, own_ranges
-from .updater import Updater, gradients_of
+from .masters import MASTER
+from .reshard import map_value
+from .slots import Slot
+from .turns import in_turns
+from .updater import State, Updater
 from .whole_shard import WholeShard
 
 
 def is_offloaded(options: Options, params: Parameters) -> bool:
-    return any(options.update_device(device) != device for device in set(params.devices))
+    return any(options.state_device(device) != device for device in set(params.devices))
 
 
-def check_class(inner_class: InnerClass, groups: Groups) -> None:
-    reasons = {
-        "capturable=True keeps state on the device": any(g.get("capturable") for g in groups),
-        "its kernels are made for the device": packages.is_blockwise(inner_class.cls),
-        "its step needs sums over the whole model": inner_class.sums_over_model(groups),
-    }
-    reason = next((reason for reason, holds in reasons.items() if holds), None)
-    if reason := reason or inner_class.failure_on_host(groups):
-        raise ValueError(
-            f"{inner_class.name} cannot run with offload_state=True, which updates on the CPU: "
-            f"{reason}. Leave offload_state out, or use another optimizer"
-        )
+def _travels(tensor: Tensor) -> bool:
+    return tensor.dim() > 0 and tensor.layout is torch.strided
 
 
-class _Staging(Updater):
-    """Puts host copies in the place of the slots' weights and gradients."""
+class _Streaming(Updater):
+    """Lends the class device copies of the state. Slots on the CPU need none."""
 
-    def __init__(self, *args: Any) -> None:
-        self._host_weights: dict[Slot, Tensor] = {}
-        self._host_grads: dict[Slot, Tensor] = {}
-        super().__init__(*args)
+    def __init__(self, layout: Layout, *args: Any) -> None:
+        self._conveyor = Conveyor()
+        self._visiting: dict[Slot, State] = {}
+        self._homes: dict[Slot, dict[int, tuple[Tensor, Tensor]]] = {}  # by the copy's id()
+        own = sum(map(part_numel, layout.parts.values()))
+        self._chunk_numel = chunk_numel(own, layout.bucket_bytes)
+        super().__init__(layout, *args)
+        self._bring_state_home()
+
+    def _longest_slice(self, param: int) -> int | None:
+        divisible = self.inner_class.elementwise or param in self._layout.plan.divisible
+        if divisible and not self._params.locals[param].is_cpu:
+            return self._chunk_numel
+        return super()._longest_slice(param)
 
     def _bring_state_home(self) -> None:
-        """Loops and frameworks move ``optimizer.state`` to the device after loading it."""
-        for entry in self._state.values():
-            for key, value in entry.items() if type(entry) is dict else ():
-                if type(value) is Tensor and not value.is_cpu:
-                    entry[key] = value.cpu()
+        """What was loaded, or assigned by the loop, is not pinned yet."""
+        for param in self._layout.parts:
+            outer = self._params.tensors[param]
+            entry = {} if outer.is_cpu else self._state.get(outer, {})
+            for key, value in entry.items():
+                if type(value) is not Tensor or not value.dim():
+                    continue
+                if value.is_sparse and self._longest_slice(param):
+                    value = entry[key] = value.to_dense()
+                if _travels(value) and not (value.is_cpu and value.is_pinned()):
+                    home = pinned(value.shape, value.dtype).copy_(value)
+                    if value.is_cpu:
+                        value.data = home  # the same tensor, or it would count as replaced
+                    else:
+                        entry[key] = home
 
-    def _fetch_gradients(self, slots: list[Slot], source: Source) -> None:
-        grads = gradients_of(slots, source, copies=False)
-        self._host_grads.update(zip(slots, map(_down, grads)))
-
-    def _fetch_weights(self, slots: list[Slot], gather: Gather) -> list[Any]:
-        """Returns the events after which all copies so far have arrived."""
-        self._host_weights.update(zip(slots, map(_down, own_ranges(slots, gather))))
-        devices = {slot.outer.device for slot in slots if not slot.outer.is_cpu}
-        return [torch.get_device_module(d).current_stream(d).record_event() for d in devices]
-
-    def _weights(self, slots: list[Slot], gather: Gather) -> list[Tensor]:
-        return [self._host_weights[slot] for slot in slots]
-
-    def _run(
-        self,
-        slots: list[Slot],
-        idle: list[Slot],
-        grads: Sequence[Tensor | None],
-        gather: Gather,
-        action: Callable[[], Any],
-    ) -> Any:
-        result = super()._run(slots, idle, grads, gather, action)
-        for slot, weights in zip(slots, own_ranges(slots, gather)):
-            if not slot.outer.is_cpu:
-                weights.copy_(self._host_weights[slot], non_blocking=True)
-            del self._host_weights[slot]
-        return result
-
-
-class OffloadedElementwise(_Staging, Elementwise):
-    def begin(self, source: Source, gather: Gather) -> None:
-        super().begin(source, gather)
+    def _streamed(self, chunks: list[list[Slot]]) -> contextlib.closing[Any]:
         self._bring_state_home()
-        self._host_weights.clear()  # of a step that raised
-        # The fused kernel is several times faster on a CPU than torch's default there.
-        fusable = self.inner_class.base in (torch.optim.Adam, torch.optim.AdamW) and all(
-            dtype.is_floating_point for dtype in set(self._params.dtypes)
-        )
-        for group in self._groups:
-            group.update(_on_host(group))
-            if fusable and group.get("fused") is None and group.get("foreach") is None:
-                group["fused"] = True
+        self._visiting, self._homes = {}, {}  # of a step that raised
+        return contextlib.closing(self._conveyor.carry(chunks, self._fetch))  # type: ignore[type-var]
 
+    def _chunks(self, slots: Iterable[Slot]) -> list[list[Slot]]:
+        return in_chunks(slots, lambda slot: slot.tensor.numel(), self._chunk_numel)
+
+    def _fetch(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            if not slot.outer.is_cpu:
+                self._visiting[slot] = self._uploaded(slot)
+
+    def _uploaded(self, slot: Slot) -> State:
+        homes, copies = self._homes.setdefault(slot, {}), dict[int, Tensor]()
+
+        def upload(home: Tensor) -> Tensor:
+            if not (_travels(home) and home.is_cpu):
+                return home
+            if id(home) not in copies:
+                copy = copies[id(home)] = self._conveyor.upload(home, slot.outer.device)
+                homes[id(copy)] = copy, home
+            return copies[id(home)]
+
+        # Every slice starts from the state as it was before this step.
+        before = self._before.setdefault(slot.piece.param, dict(self._state.get(slot.outer, {})))
+        entry = before if slot.whole else {key: slot.borrow(v) for key, v in before.items()}
+        return {key: map_value(value, upload) for key, value in entry.items()}
+
+    def _lend_all(self, slots: list[Slot]) -> dict[Slot, State]:
+        for slot in slots:
+            entry = {k: v for k, v in self._visiting.get(slot, {}).items() if k != MASTER}
+            if entry:
+                self.inner.state[slot.tensor] = entry
+        return super()._lend_all([slot for slot in slots if slot.outer.is_cpu])
+
+    def _master(self, slot: Slot) -> tuple[Tensor, bool]:
+        if slot.outer.is_cpu:
+            return super()._master(slot)
+        entry = self._visiting[slot]
+        existed = MASTER in entry
+        if not existed:
+            entry[MASTER] = slot.placeholder.new_empty(slot.placeholder.shape)
+        return entry[MASTER], existed
+
+    def _collect_all(self, slots: list[Slot], lent: dict[Slot, State]) -> None:
+        super()._collect_all(slots, lent)
+        for slot in slots:
+            if not slot.outer.is_cpu:
+                masters = {k: v for k, v in self._visiting.pop(slot).items() if k == MASTER}
+                self._send_home(slot, {**self.inner.state.get(slot.tensor, {}), **masters})
+
+    def _send_home(self, slot: Slot, result: State) -> None:
+        homes, sent = self._homes.pop(slot), dict[int, Tensor]()
+
+        def download(tensor: Tensor) -> Tensor:
+            if tensor.is_cpu or not _travels(tensor):
+                return tensor
+            if id(tensor) not in sent:
+                _, home = homes.get(id(tensor), (None, None))
+                if home is None or (home.shape, home.dtype) != (tensor.shape, tensor.dtype):
+                    home = pinned(tensor.shape, tensor.dtype)
+                sent[id(tensor)] = self._conveyor.download(home, tensor.detach())
+            return sent[id(tensor)]
+
+        if slot.whole:
+            if result or slot.outer in self._state:
+                self._state[slot.outer] = {k: map_value(v, download) for k, v in result.items()}
+            return
+        for key, value in result.items():
+            entry = self._state[slot.outer]
+            if not (isinstance(value, Tensor) and value.shape == slot.tensor.shape):
+                entry[key] = value
+                continue
+            if not isinstance(entry.get(key), Tensor):
+                entry[key] = pinned(self._layout.part_shape(slot.piece.param), value.dtype)
+            self._conveyor.download(slot.cut(entry[key]), value)
+
+
+class OffloadedElementwise(_Streaming, Elementwise):
     def update_all(
         self, waves: Iterable[list[Bucket]], source: Source, gather: Gather
     ) -> Iterator[list[Bucket]]:
-        staged = ((wave, self._fetch(wave, source, gather)) for wave in waves)
-        for (wave, events), _ in itertools.pairwise(itertools.chain(staged, [([], [])])):
-            for event in events:
-                event.synchronize()
-            self.update(wave, source, gather)
-            yield wave
-
-    def _fetch(self, wave: list[Bucket], source: Source, gather: Gather) -> list[Any]:
-        slots = [
-            slot
-            for slot in dict.fromkeys(s for b in wave for s in self._by_bucket.get(b.number, ()))
-            if source.stepping[slot.piece.param]
-            and not (slot.outer.is_cpu or slot.updated == self._turn or slot in self._host_weights)
-        ]
-        self._fetch_gradients(slots, source)
-        return self._fetch_weights(slots, gather)
-
-    def _gradients(self, slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
-        self._fetch_gradients([slot for slot in slots if slot.outer.is_cpu], source)
-        return [self._host_grads.pop(slot) for slot in slots]
-
-    def _weights(self, slots: list[Slot], gather: Gather) -> list[Tensor]:
-        self._fetch_weights([slot for slot in slots if slot.outer.is_cpu], gather)
-        return super()._weights(slots, gather)
+        buckets = [bucket for wave in waves for bucket in wave]
+        due: dict[Slot, int] = {}  # the first bucket that waits for each slot
+        for index, bucket in enumerate(buckets):
+            for slot in self._by_bucket.get(bucket.number, ()):
+                if source.stepping[slot.piece.param] and not slot.outer.is_cpu:
+                    due.setdefault(slot, index)
+        chunks, sent = self._chunks(due), 0
+        ends = [due[chunk[0]] for chunk in chunks[1:]] + [len(buckets)]
+        with self._streamed(chunks) as arriving:
+            for chunk, end in zip(arriving, ends):
+                self._update_slots(chunk, source, gather)
+                if ready := buckets[sent:end]:
+                    self.update(ready, source, gather)  # the slots on the CPU
+                    yield ready
+                sent = end
+        if ready := buckets[sent:]:
+            self.update(ready, source, gather)
+            yield ready
 
 
-class OffloadedWholeShard(_Staging, WholeShard):
-    """The class is called once, so the whole shard comes down as one wave."""
+class OffloadedWholeShard(_Streaming, WholeShard):
+    """A class that cannot take its step in turns has all of the rank's state on the device."""
 
-    def _lend_groups(self) -> list[dict[str, Any]]:
-        self._bring_state_home()
-        return super()._lend_groups()
+    def _run_shard(
+        self,
+        action: Callable[[], Any],
+        updated: list[bool],
+        source: Source,
+        gather: Gather,
+        is_step: bool,
+    ) -> Any:
+        if not (is_step and self._may_take_turns()):
+            with self._streamed([self._slots]) as arriving:
+                results = [
+                    self._run_slots(slots, action, updated, source, gather) for slots in arriving
+                ]
+            return results[0]
+        chunks = self._chunks(slot for slot in self._slots if updated[slot.piece.param]) or [[]]
+        own = self._params.left_out()
+        turns = [[s.tensor for s in chunk] + own * (chunk is chunks[0]) for chunk in chunks]
+        positions = [list(each) for each in self._positions]
+        narrowing: Any = in_turns(self.inner.param_groups, turns)
+        try:
+            with self._streamed(chunks) as arriving, contextlib.closing(narrowing):
+                for chunk, kept in zip(arriving, narrowing, strict=True):
+                    for now, whole, places in zip(self._positions, positions, kept):
+                        now[:] = [whole[at] for at in places]
+                    self._run_slots(chunk, action, updated, source, gather)
+        finally:
+            for now, whole in zip(self._positions, positions):
+                now[:] = whole
+        return None
 
-    def _gradients(self, slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
-        for slot in slots:  # one at a time, as scaling makes a copy on the device
-            self._fetch_gradients([slot], source)
-        grads = [self._host_grads.pop(slot) for slot in slots]
-        return [grad.clone() if slot.outer.is_cpu else grad for slot, grad in zip(slots, grads)]
-
-    def _weights(self, slots: list[Slot], gather: Gather) -> list[Tensor]:
-        for event in self._fetch_weights(slots, gather):
-            event.synchronize()
-        return super()._weights(slots, gather)
-
-
-def _down(tensor: Tensor) -> Tensor:
-    if tensor.is_cpu or tensor.is_sparse:
-        return tensor.cpu()
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    return host.copy_(tensor, non_blocking=True)
-
-
-def _on_host(group: dict[str, Any]) -> dict[str, Any]:
-    """A learning rate may be a tensor on the device."""
-    return {key: value.cpu() for key, value in group.items() if isinstance(value, Tensor)}
+    def _may_take_turns(self) -> bool:
+        groups = self._params.groups
+        pairs = zip(groups, self._positions)
+        lists = any(self.inner_class.cut_lists(group, at) for group, at in pairs)
+        return not (lists or self.keywords) and self.inner_class.steps_in_turns(groups)

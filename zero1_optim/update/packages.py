@@ -32,6 +32,26 @@ def is_blockwise(cls: type) -> bool:
     return not packages_of(cls).isdisjoint({"bitsandbytes", "torchao"})
 
 
+def may_be_elementwise(cls: type[Optimizer], group: dict[str, Any]) -> bool:
+    """Well-known cases. The probe has the last word, as their options can couple elements."""
+    owner = next(base for base in cls.__mro__ if "step" in vars(base))
+    package, name = owner.__module__.partition(".")[0], owner.__name__
+    if name == "Lion" or "ScheduleFree" in name:
+        return package in ("lion_pytorch", "timm", "pytorch_optimizer", "schedulefree")
+    by_adam = group.get("use_muon") is False or group.get("use_fallback") is True
+    return by_adam and orthogonalizes(owner)
+
+
+def orthogonalizes(cls: type) -> bool:
+    return any("muon" in base.__name__.lower() for base in cls.__mro__)
+
+
+def does_nothing(method: Callable[..., Any], groups: Groups) -> bool:
+    """Frameworks call a schedule-free class's ``train()`` before every forward pass."""
+    known = method.__module__.startswith("schedulefree.") and method.__name__ == "train"
+    return known and all(group.get("train_mode") is True for group in groups)
+
+
 def is_told_positions(cls: type) -> bool:
     """Whether `fit` gives it the parameters' positions in the user's list."""
     return "bitsandbytes" in packages_of(cls)

@@ -120,8 +120,10 @@ class PlainFormat:
             cast = self._sketch.state.get(self._stand_ins[param])
             if cast and keys[number] in state:
                 saved = state[keys[number]]
-                device = self._options.update_device(param.device)
+                device = self._options.state_device(param.device)
                 loaded[param] = _mended(cast, saved, device, unchanged or number in keep_dtypes)
+                if device != param.device:
+                    _place_scalars(loaded[param], groups[params.group_of[number]], param.device)
         for param, key in zip(listed(self._groups), listed(state_dict["param_groups"])):
             if id(param) not in params.numbers and key in state:
                 cast = self._sketch.state[self._stand_ins[param]]
@@ -164,6 +166,14 @@ class PlainFormat:
             n in (1, m) for n, m in zip(value.shape, shape)
         )
         return factored or not self._inner_class.from_torch
+
+
+def _place_scalars(entry: Any, group: dict[str, Any], device: torch.device) -> None:
+    """Scalars are not offloaded. They go where torch's loading puts them."""
+    for key, value in entry.items() if isinstance(entry, dict) else ():
+        on_device = key != "step" or group.get("fused") or group.get("capturable")
+        if type(value) is Tensor and not value.dim() and on_device:
+            entry[key] = value.to(device)
 
 
 def _mended(cast: Any, saved: Any, device: torch.device, keep_dtypes: bool) -> Any:

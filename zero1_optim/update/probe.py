@@ -11,6 +11,7 @@ reaches whatever is computed from it. The class's step counts are put far ahead 
 
 import contextlib
 import enum
+import functools
 import inspect
 import itertools
 import math
@@ -29,6 +30,8 @@ from torch.optim import Optimizer
 from .. import _torch
 from ..comm import codec
 from ..layout.parameters import Groups, hyperparameters
+from .attributes import own_attributes
+from .turns import in_turns
 
 _STEPS = 12  # rules that estimate their own rate hold it still for the first few
 _IDLE_FROM = 3
@@ -60,6 +63,34 @@ class _Run(NamedTuple):
         """Some classes keep their model-wide sums in the group."""
         values = hyperparameters(self.optimizer.param_groups[0]).items()
         return repr({key: value for key, value in values if isinstance(value, float | Tensor)})
+
+    @property
+    def scalars(self) -> dict[Any, str | None]:
+        """The middle tensor's state that has no value for each element. None if it is no scalar."""
+        params = self.optimizer.param_groups[0]["params"]
+        found: dict[Any, str | None] = {}
+        for key, value in self.optimizer.state.get(params[len(params) // 2], {}).items():
+            if isinstance(value, Tensor) and value.dim() == 0:
+                found[key] = repr(value.item())
+            elif isinstance(value, int | float | str | None):
+                found[key] = repr(value)
+            elif not (type(value) is Tensor and value.shape == self.weights.shape):
+                found[key] = None
+        return found
+
+    @property
+    def counts(self) -> str:
+        """The numbers that the optimizer keeps outside its groups and its entries."""
+        extras = {k: v for k, v in self.optimizer.state.items() if not isinstance(k, Tensor)}
+        return repr(_numbers_in([own_attributes(self.optimizer), extras], depth=5))
+
+
+def _numbers_in(value: Any, depth: int) -> list[Any]:
+    if isinstance(value, int | float) or (type(value) is Tensor and value.numel() == 1):
+        return [float(value)]
+    items = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+    items = items.values() if isinstance(items, dict) else items
+    return [n for item in items for n in _numbers_in(item, depth - 1)] if depth else []
 
 
 class Probe:
@@ -151,14 +182,29 @@ class Probe:
         return self._plain is not None and self._plain.unseen
 
     def is_elementwise(self) -> bool:
-        half = self._data.clone()
-        half[1, :, 4:] *= -self._growth
-        plain, halved, flat = self._plain, self._try(half), self._try(self._data.flatten(2))
-        if plain is None or halved is None or flat is None:
+        """Whether half of a tensor is updated alike whatever its shape and its other half are."""
+        plain, flat = self._plain, self._try(self._data.flatten(2))
+        if plain is None or flat is None or not _same(plain.weights.view(-1), flat.weights):
             return False
-        return _same(plain.weights[:4], halved.weights[:4]) and _same(
-            plain.weights.view(-1), flat.weights
-        )
+        limit = torch.finfo(self._dtype).max ** 0.45
+        others = [-self._growth, limit, 1 / limit, 0.0, math.nan]
+        for index, factor in enumerate(others):
+            data = self._data.to(self._dtype, copy=True)
+            data[1, :, 4:] *= factor
+            if (run := self._try(data)) is None:
+                if not index:  # a class may refuse the extremes
+                    return False
+            elif not _same(plain.weights[:4], run.weights[:4]) or run.scalars != plain.scalars:
+                return False
+        return None not in plain.scalars.values()
+
+    @functools.cached_property
+    def steps_in_turns(self) -> bool:
+        """Whether a call for each tensor is as good as one for all, and is not counted."""
+        plain, split = self._plain, self._try(self._data, turns=True)
+        if plain is None or split is None or not _same(plain.weights, split.weights):
+            return False
+        return plain.numbers == split.numbers and plain.counts == split.counts
 
     def _try(
         self,
@@ -167,6 +213,7 @@ class Probe:
         idle: bool = False,
         only: bool = False,
         late: bool | None = None,
+        turns: bool = False,
     ) -> _Run | None:
         """The middle tensor loses its gradient if ``idle``, and is the ``only`` one to have any.
 
@@ -175,13 +222,13 @@ class Probe:
         try:
             with _same_draws(data.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return self._train(data.to(self._dtype), closure, idle, only, late)
+                return self._train(data.to(self._dtype), closure, idle, only, late, turns)
         except Exception as error:
             self._error = str(error)
             return None
 
     def _train(
-        self, data: Tensor, closure: bool, idle: bool, only: bool, late: bool | None
+        self, data: Tensor, closure: bool, idle: bool, only: bool, late: bool | None, turns: bool
     ) -> _Run:
         params = [torch.nn.Parameter(series[0].clone()) for series in data]
         middle = params[len(params) // 2]
@@ -207,7 +254,8 @@ class Probe:
             if late and index == _LATE_FROM + 1:
                 _leap(optimizer, _LATE_FROM)
             with contextlib.nullcontext() if late is None else _same_draws(data.device):
-                step(optimizer, **({"closure": evaluate} if takes else {}))
+                for _ in in_turns(optimizer.param_groups, ([p] for p in params)) if turns else [0]:
+                    step(optimizer, **({"closure": evaluate} if takes else {}))
         unseen = saved.data_ptr() == middle.data_ptr() and not _torch.version(middle)
         return _Run(middle.detach(), start, calls, optimizer, unseen)
 

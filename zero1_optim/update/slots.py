@@ -12,7 +12,6 @@ from ..comm.gather import Gather
 from ..layout.options import Options
 from ..layout.parameters import Layout
 from ..layout.plan import Piece, part_numel
-from .runs import CPU_SLICE_NUMEL
 
 
 @dataclass(eq=False, slots=True)
@@ -46,12 +45,14 @@ def own_ranges(slots: list[Slot], gather: Gather) -> list[Tensor]:
     return [data if s.whole else data.view(-1)[s.piece.start : s.piece.stop] for s, data in pairs]
 
 
-def make_slots(layout: Layout, param: int, options: Options) -> Iterator[tuple[Slot, list[int]]]:
+def make_slots(
+    layout: Layout, param: int, options: Options, longest: int | None
+) -> Iterator[tuple[Slot, list[int]]]:
     """The slots for this rank's part of a parameter, each with the buckets that it lies in."""
     params, pieces = layout.params, layout.parts[param]
     outer, shape = params.tensors[param], params.shapes[param]
     dtype = options.update_dtype(outer.dtype)
-    nothing = torch.zeros((), dtype=dtype, device=options.update_device(outer.device))
+    nothing = torch.zeros((), dtype=dtype, device=outer.device)
 
     def slot(piece: Piece, whole: bool) -> Slot:
         placeholder = nothing.expand(shape if whole else (piece.stop - piece.start,))
@@ -59,9 +60,7 @@ def make_slots(layout: Layout, param: int, options: Options) -> Iterator[tuple[S
         vars(tensor).update(vars(outer))  # some classes read marks that users put on parameters
         return Slot(piece, outer, whole, dtype != outer.dtype, tensor, placeholder)
 
-    fused = params.groups[params.group_of[param]].get("fused")  # makes one pass
-    sliced = layout.plan.partition == "elements" and outer.is_cpu and not fused
-    longest = CPU_SLICE_NUMEL if sliced else shape.numel()
+    longest = longest or shape.numel()
     if part_numel(pieces) == shape.numel() <= longest:
         yield slot(pieces[0]._replace(stop=shape.numel()), True), [p.bucket for p in pieces]
         return

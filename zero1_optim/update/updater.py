@@ -22,7 +22,7 @@ from ..layout.parameters import Layout, hyperparameters
 from ..layout.plan import Bucket
 from .inner import InnerClass
 from .masters import MASTER, Pairs, copy_all, take_up_edits
-from .runs import State
+from .runs import CPU_SLICE_NUMEL, State
 from .slots import Slot, make_slots, own_ranges
 
 
@@ -43,7 +43,7 @@ class Updater:
         self._by_bucket: dict[int, list[Slot]] = defaultdict(list)
         self._slots: list[Slot] = []
         for param in layout.parts:
-            for slot, buckets in make_slots(layout, param, options):
+            for slot, buckets in make_slots(layout, param, options, self._longest_slice(param)):
                 self._slots.append(slot)
                 for bucket in buckets:
                     self._by_bucket[bucket].append(slot)
@@ -66,6 +66,12 @@ class Updater:
     def _build(self) -> Optimizer:
         """Makes the inner optimizer over the slots."""
         raise NotImplementedError
+
+    def _longest_slice(self, param: int) -> int | None:
+        params = self._params
+        fused = params.groups[params.group_of[param]].get("fused")  # makes one pass
+        sliced = param in self._layout.plan.divisible and params.locals[param].is_cpu
+        return CPU_SLICE_NUMEL if sliced and not fused else None
 
     def begin(self, source: Source, gather: Gather) -> None:
         self._turn += 1
@@ -98,12 +104,6 @@ class Updater:
         yield
         state.update({p: self.inner.state.pop(p) for p in own if p in self.inner.state})
 
-    def _gradients(self, slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
-        return gradients_of(slots, source, copies)
-
-    def _weights(self, slots: list[Slot], gather: Gather) -> list[Tensor]:
-        return own_ranges(slots, gather)
-
     def _run(
         self,
         slots: list[Slot],
@@ -113,17 +113,10 @@ class Updater:
         action: Callable[[], Any],
     ) -> Any:
         """Lends the slots their weights, gradients and state for one call. Idle ones get state."""
-        # Hashing a tensor is a call in Python, so entries are looked up by id.
-        entries = {id(key): entry for key, entry in self._state.items()}
-        lent = []
-        for slot in slots + idle:
-            if slot.whole and not slot.mastered:
-                lent.append(entries[id(slot.outer)] if id(slot.outer) in entries else {})
-                if lent[-1]:  # a class may ask whether the parameter has an entry
-                    self.inner.state[slot.tensor] = lent[-1]
-            else:
-                lent.append(self._lend(slot))
-        targets = self._weights(slots, gather)
+        lent = self._lend_all(slots + idle)
+        for slot in idle:
+            lent.pop(slot, None)
+        targets = own_ranges(slots, gather)
         homes = self._masters(slots, targets)
         for slot, home, grad in zip(slots, homes, grads):
             slot.tensor.data = home
@@ -131,14 +124,31 @@ class Updater:
         result = action()
         self._bring_back(slots, homes)
         copy_all([(target, home) for target, home in zip(targets, homes) if target is not home])
-        results = {id(key): entry for key, entry in self.inner.state.items()}
-        for slot, given in zip(slots, lent):
-            entry = results.get(id(slot.tensor))
-            if entry is not given and (entry or given):
-                self._collect(slot, given)
+        self._collect_all(slots + idle, lent)
+        for slot in slots:
             slot.tensor.grad, slot.tensor.data, slot.updated = None, slot.placeholder, self._turn
         self._forget_lent()
         return result
+
+    def _lend_all(self, slots: list[Slot]) -> dict[Slot, State]:
+        # Hashing a tensor is a call in Python, so entries are looked up by id.
+        entries = {id(key): entry for key, entry in self._state.items()} if slots else {}
+        lent = {}
+        for slot in slots:
+            if slot.whole and not slot.mastered:
+                lent[slot] = entry = entries.get(id(slot.outer), {})
+                if entry:  # a class may ask whether the parameter has an entry
+                    self.inner.state[slot.tensor] = entry
+            else:
+                lent[slot] = self._lend(slot)
+        return lent
+
+    def _collect_all(self, slots: list[Slot], lent: dict[Slot, State]) -> None:
+        results = {id(key): entry for key, entry in self.inner.state.items()}
+        for slot, given in lent.items():
+            entry = results.get(id(slot.tensor))
+            if entry is not given and (entry or given):
+                self._collect(slot, given)
 
     def _bring_back(self, slots: list[Slot], homes: list[Tensor]) -> None:
         """Some classes assign to ``p.data``, and may keep the old tensor in their state."""
@@ -158,16 +168,19 @@ class Updater:
         new: Pairs = []
         for index, slot in enumerate(slots):
             if slot.mastered:
-                state, param = self._state[slot.outer], slot.piece.param
-                if MASTER not in state:
-                    state[MASTER] = slot.placeholder.new_empty(self._layout.part_shape(param))
-                homes[index] = state[MASTER] if slot.whole else slot.cut(state[MASTER])
-                (old if MASTER in self._before[param] else new).append(
-                    (homes[index], weights[index])
-                )
+                homes[index], existed = self._master(slot)
+                (old if existed else new).append((homes[index], weights[index]))
         take_up_edits(old)
         copy_all(new)
         return homes
+
+    def _master(self, slot: Slot) -> tuple[Tensor, bool]:
+        """With whether it has its values already."""
+        state, param = self._state[slot.outer], slot.piece.param
+        if MASTER not in state:
+            state[MASTER] = slot.placeholder.new_empty(self._layout.part_shape(param))
+        master = state[MASTER] if slot.whole else slot.cut(state[MASTER])
+        return master, MASTER in self._before[param]
 
     def _lend(self, slot: Slot) -> State:
         """A slice's state, or that of a whole tensor without its master."""

@@ -20,8 +20,8 @@ from ..layout.parameters import hyperparameters, listed
 from . import packages
 from .group_values import GroupValues
 from .savable import warn_if_unsavable
-from .slots import own_ranges
-from .updater import Updater, extras
+from .slots import Slot, own_ranges
+from .updater import Updater, extras, gradients_of
 
 
 class WholeShard(Updater):
@@ -29,14 +29,8 @@ class WholeShard(Updater):
         params = self._params
         for slot in self._slots:
             same = getattr(slot.outer, "grad_dtype", None) in (None, slot.outer.dtype)
-            if (
-                slot.whole
-                and not slot.mastered
-                and same
-                and slot.tensor.device == slot.outer.device
-            ):
+            if slot.whole and not slot.mastered and same:
                 slot.tensor = slot.outer
-        self._own = [slot for slot in self._slots if slot.tensor is slot.outer]
         by_param = {id(param): [param] for param in params.left_out()}
         for slot in self._slots:
             by_param.setdefault(id(slot.outer), []).append(slot.tensor)
@@ -47,7 +41,7 @@ class WholeShard(Updater):
         self._positions = [[at for at, _ in pairs] for pairs in found]
         self.group_values = GroupValues(self._layout, self._channel)
         self._stepping: list[bool] = []
-        with self._borrowed():
+        with self._borrowed([slot for slot in self._slots if slot.tensor is slot.outer]):
             # A constructor may copy the weights.
             for slot, data in zip(self._slots, own_ranges(self._slots, Gather(self._layout, 0))):
                 slot.tensor.data = data.to(slot.tensor)
@@ -70,7 +64,7 @@ class WholeShard(Updater):
         sums = self.inner_class.sums_over_ranks(self._params.groups)
         name = self.inner_class.name
         with self.group_values.own_sums(stepping, name) if sums else contextlib.nullcontext():
-            self.call(step, updated, source, gather)
+            self.call(step, updated, source, gather, is_step=True)
         self.group_values.settle(stepping)
         source.stepping = updated  # and so they are shared
         if self._turn == 1:
@@ -81,25 +75,51 @@ class WholeShard(Updater):
         return [param.requires_grad for param in self._params.tensors]
 
     def call(
-        self, action: Callable[[], Any], updated: list[bool], source: Source, gather: Gather
+        self,
+        action: Callable[[], Any],
+        updated: list[bool],
+        source: Source,
+        gather: Gather,
+        is_step: bool = False,
     ) -> Any:
         """Runs code of the class on the shard. It may write the ``updated`` parameters."""
         self._before = {}
         cut = self._lend_groups()
         self.inner.state.update(extras(self._state))
-        # The class may keep a gradient, and the next backward overwrites the shard.
-        graded = [slot for slot in self._slots if source.stepping[slot.piece.param]]
-        grads = dict(zip(graded, self._gradients(graded, source, copies=True)))
-        active = [slot for slot in self._slots if updated[slot.piece.param]]
-        idle = [slot for slot in self._slots if not updated[slot.piece.param]]
-        with self._borrowed(), self.group_values.watching(self.inner.param_groups):
+        with self.group_values.watching(self.inner.param_groups):
             with self.inner_class.attributes_for(self.inner):
-                action = self._with_unsharded()(action)
-                result = self._run(active, idle, list(map(grads.get, active)), gather, action)
+                result = self._run_shard(action, updated, source, gather, is_step)
         self._state.update(extras(self.inner.state))
         for outer, inner, keys in zip(self._params.groups, self.inner.param_groups, cut):
             outer.update({k: v for k, v in hyperparameters(inner).items() if k not in keys})
         return result
+
+    def _run_shard(
+        self,
+        action: Callable[[], Any],
+        updated: list[bool],
+        source: Source,
+        gather: Gather,
+        is_step: bool,
+    ) -> Any:
+        return self._run_slots(self._slots, action, updated, source, gather)
+
+    def _run_slots(
+        self,
+        slots: list[Slot],
+        action: Callable[[], Any],
+        updated: list[bool],
+        source: Source,
+        gather: Gather,
+    ) -> Any:
+        # The class may keep a gradient, and the next backward overwrites the shard.
+        graded = [slot for slot in slots if source.stepping[slot.piece.param]]
+        grads = dict(zip(graded, gradients_of(graded, source, copies=True)))
+        active = [slot for slot in slots if updated[slot.piece.param]]
+        idle = [slot for slot in slots if not updated[slot.piece.param]]
+        with self._borrowed([slot for slot in slots if slot.tensor is slot.outer]):
+            action = self._with_unsharded()(action)
+            return self._run(active, idle, list(map(grads.get, active)), gather, action)
 
     def cut_argument(self, value: Any) -> Any:
         """A list with a tensor for each parameter, such as Hessians, is cut to the shard's."""
@@ -127,15 +147,15 @@ class WholeShard(Updater):
         return cuts
 
     @contextlib.contextmanager
-    def _borrowed(self) -> Iterator[None]:
+    def _borrowed(self, own: list[Slot]) -> Iterator[None]:
         """The user's parameters come back with their own memory and gradients."""
-        kept = [(slot.placeholder, slot.outer.grad) for slot in self._own]
-        for slot in self._own:
+        kept = [(slot.placeholder, slot.outer.grad) for slot in own]
+        for slot in own:
             slot.placeholder, slot.outer.grad = slot.outer.data, None
         try:
             yield
         finally:
-            for slot, (placeholder, grad) in zip(self._own, kept):
+            for slot, (placeholder, grad) in zip(own, kept):
                 slot.outer.data, slot.outer.grad = slot.placeholder, grad
                 slot.placeholder = placeholder
 
