@@ -74,7 +74,7 @@ def before_use_as_data(prepare: Callable[[Tensor], Tensor]) -> Any:
 
 def lend_memory(wrapper: Tensor, tensor: Tensor) -> None:
     with torch._C._DisableTorchDispatch(), torch.no_grad():
-        wrapper.set_(tensor)  # type: ignore[call-overload]
+        Tensor.set_(wrapper, tensor)  # type: ignore[call-overload]  # not a subclass's own
 
 
 # The highest dispatch key that no feature of torch uses. See c10/core/DispatchKey.h.

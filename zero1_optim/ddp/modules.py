@@ -12,6 +12,7 @@ from torch import nn
 
 from .. import _torch
 from .._registry import registry
+from ..layout.parameters import Parameters
 
 
 def live_modules() -> list[nn.Module]:
@@ -22,6 +23,19 @@ def live_modules() -> list[nn.Module]:
         nn.modules.module.register_module_module_registration_hook(_built)
         nn.modules.module.register_module_parameter_registration_hook(_built)
     return list(registry.modules.values())
+
+
+def renormalized(params: Parameters) -> str | None:
+    """Such a layer rewrites the rows that its rank looks up, so the replicas differ by design."""
+    for module in live_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and getattr(module, "max_norm", None):
+            for param in module.parameters(recurse=False):
+                if (number := params.numbers.get(id(param))) is not None:
+                    return (
+                        f"{params.label(number)} belongs to an embedding with max_norm, which "
+                        "each rank's forward pass edits differently; give it a plain optimizer"
+                    )
+    return None
 
 
 def _note(module: nn.Module) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -67,6 +68,8 @@ def _show(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_show, value))})"
     if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str | torch.dtype):
         return repr(value)

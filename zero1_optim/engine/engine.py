@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from .. import _torch
 from ..comm.channel import Channel
 from ..comm.gate import Point
-from ..ddp import discovery
+from ..ddp import discovery, modules
 from ..gradients import claims
 from ..gradients.averager import Averager
 from ..gradients.backward import Backward
@@ -206,7 +206,7 @@ class Engine:
     def _look_for_obstacles(self) -> None:
         own = [param for param in self.params.left_out() if param.requires_grad]
         remedy = "put them into the wrapped module, or give them an optimizer of their own"
-        if obstacle := self.params.shared_memory():
+        if obstacle := self.params.shared_memory() or modules.renormalized(self.params):
             self.leave_sharding(obstacle)
         elif own and self.inner_class.sums_over_model(self.groups):
             self.leave_sharding(f"its step sums over tensors that are each rank's own; {remedy}")
@@ -315,9 +315,8 @@ class Engine:
         self.meet(point)
         stage = partial(state_dicts.stage, self.local, state_dict)
         loaded, channel = self.attempt(point, stage), self.sharers
-        if channel and not channel.gate.same(
-            state_dicts.sampled(self.local, state_dict), point.value
-        ):
+        digests = (state_dicts.sampled(self.local, state_dict, fetch) for fetch in (False, True))
+        if channel and not any(channel.gate.same(mine, point.value) for mine in digests):
             del loaded
             self.leave_sharding("the ranks load different states; load the same on every rank")
             loaded = stage()

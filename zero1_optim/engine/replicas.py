@@ -3,13 +3,14 @@
 What the host knows goes into the step's meeting: which gradients exist, the rates, and which
 weights' version counters have moved. A difference there is found before anything is changed, so the
 optimizer can go on as the plain one. Writes through ``.data`` and edits of gradients leave no such
-trace, so a sample of each tensor is compared. On an accelerator the host does not wait for that
-verdict: a later step finds it in pinned memory, when it is too late for anything but an error.
+trace, so a sample of each tensor is compared, and the norm of each weight. On an accelerator the
+host does not wait for that verdict: a later step finds it in pinned memory, when it is too late for
+anything but an error.
 """
 
 import bisect
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class Replicas:
         self._params, self._channel, self._inner_class = params, channel, inner_class
         self._versions = [-1] * len(params)
         self._written = b""  # what all ranks had written before the last step
-        self._steps, self._rounding = 0, 0.0
+        self._steps, self._some_whole = 0, False
         self._started: list[tuple[Callable[[], Tensor], Callable[[int], str]]] = []
         self._verdicts: deque[tuple[Tensor, Callable[[int], str]]] = deque()
         self._views: tuple[object, list[Tensor]] = None, []
@@ -93,7 +94,7 @@ class Replicas:
         forms.append([sum(isinstance(factor, Tensor) for factor in distinct.values())])
         weights = 0
         if params.on_cpu:
-            weights = digest(_raw(self._weight_samples(gradients.stepping)))
+            weights = digest(_raw([values for _, values in self._weight_marks(gradients.stepping)]))
             forms.append([digest(_raw([sample(_dense(g)) for g in gradients.wholes.values()]))])
         groups = agreement.show_hyperparameters(params, self._inner_class)
         present, rates = bytes(gradients.stepping), [sorted(group.items()) for group in groups]
@@ -111,7 +112,7 @@ class Replicas:
         """What differs between the ranks, with a remedy."""
         channel, params, agreed = self._channel, self._params, Agreed(*meeting.agreed)
         # A rank that has fetched a gradient rounds its norm and its scaling otherwise.
-        self._rounding = 1e-3 if whole else 1e-5
+        self._some_whole = whole
         if unaveraged and not (agreed.present and not self._compare(gradients, agreed, True)):
             return (
                 "step() was called with gradients that no backward pass has averaged, as under "
@@ -151,9 +152,7 @@ class Replicas:
         params, found = self._params, None
         rows = self._rows(gradients, by_norm=wait or not agreed.gradients, whole=agreed.gradients)
         stepping = [] if wait or params.on_cpu else gradients.stepping
-        weights = list(
-            zip(itertools.compress(itertools.count(), stepping), self._weight_samples(stepping))
-        )
+        weights = self._weight_marks(stepping)
         waits = wait or params.on_cpu or not self._steps
         for device in dict.fromkeys(params.devices):
             exact = [pair for pair in weights if params.devices[pair[0]] == device]
@@ -177,7 +176,9 @@ class Replicas:
         if by_norm:
             numbers = list(itertools.compress(itertools.count(), gradients.stepping))
             grads = [_dense(params.locals[number].grad) for number in numbers]
-            rows += zip(numbers, _torch.foreach_norm(grads) if grads else ())
+            for number, grad in zip(numbers, grads):
+                wide = torch.promote_types(grad.dtype, torch.float64)
+                rows.append((number, torch.linalg.vector_norm(grad, dtype=wide) + _floor(grad)))
         for number in {group: n for n, group in enumerate(params.group_of)}.values():
             if isinstance(rate := params.groups[params.group_of[number]].get("lr"), Tensor):
                 rows += [(number, rate)] * (rate.device == params.devices[number])
@@ -200,7 +201,8 @@ class Replicas:
         mine, shape = torch.cat([*blocks, table.view(-1), blocks[0].new_ones(1)]), table.shape
         summed = self._channel.on(device).start_total(mine.clone())
         dtypes = {params.dtypes[number] for number, _ in rough}
-        rounding = max([self._rounding, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+        coarse = max([1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+        rounding = coarse if self._some_whole else 1e-5
 
         @torch.no_grad()
         def judge() -> Tensor:
@@ -226,6 +228,19 @@ class Replicas:
 
         return judge, describe
 
+    def _weight_marks(self, stepping: list[bool]) -> list[tuple[int, Tensor]]:
+        """A norm notices the edit of one row, and a sample that of signs or of the order."""
+        numbers = list(itertools.compress(itertools.count(), stepping))
+        marks = list(zip(numbers, self._weight_samples(stepping)))
+        kinds: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+        for number in numbers:
+            kinds[self._params.devices[number], self._params.dtypes[number]].append(number)
+        for (_, dtype), alike in kinds.items():
+            weights = [self._params.locals[number] for number in alike]
+            norms = _torch.foreach_norm(weights, 2, dtype=torch.promote_types(dtype, torch.float32))
+            marks += zip(alike, torch.stack(norms).view(-1, 1))
+        return marks
+
     def _weight_samples(self, stepping: list[bool]) -> list[Tensor]:
         """Their places move, so that a habit of writing a few elements is found in time."""
         params = self._params
@@ -238,6 +253,12 @@ class Replicas:
             views = [sample(tensor, key[-1]) for tensor in tensors]
             self._views = key if all(map(Tensor.is_contiguous, tensors)) else None, views
         return self._views[1]
+
+
+def _floor(grad: Tensor) -> float:
+    """Added to a norm, it hides what underflows in the elements or in their squares."""
+    info = torch.finfo(grad.dtype)
+    return 1e3 * grad.numel() ** 0.5 * max(info.tiny * info.eps, 1e-19)
 
 
 def _dense(grad: Tensor | None) -> Tensor:

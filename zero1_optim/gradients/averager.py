@@ -158,6 +158,13 @@ class Averager:
         make_plain([p for key, p in self.hooks.params.items() if key not in ours or key in held])
         if not ours and Intent.DDP not in intents:
             return
+        if not ours and self.reducer is not None:
+            team = self.reducer.channel.team
+            if team not in registry.joining and not any(
+                member.averager.would_average() for member in team.members.copy().values()
+            ):
+                # DDP averages all, and a rank that misses our parameters would come to no meeting.
+                return self._check_wrappers(team.monitor.ranks)
         self.owner.prepare()
         if self.reducer is None:
             return
@@ -185,6 +192,9 @@ class Averager:
         ours, _ = self._divide(discovery.intents(self.hooks.params))
         keys = [key for key in self.params.numbers if key in ours]
         return (self.reducer, self.hooks.reached(keys)) if keys else (None, b"")
+
+    def would_average(self) -> bool:
+        return bool(self._divide(discovery.intents(self.hooks.params))[0])
 
     def _divide(self, wrappers: list[tuple[Wrapper, Intent]]) -> tuple[set[int], set[int]]:
         """The parameters that we average in this pass, and those of them that DDP may write to."""

@@ -1,7 +1,8 @@
 """``p.grad`` after a reduce-scatter: a tensor that stands for an average which no rank holds.
 
 No operation on it is a collective, since one rank alone may read a gradient. L2 norms, scaling and
-zeroing need no data. Anything else fetches the gradient, and then runs on the plain tensor.
+zeroing need no data. Any other read fetches a copy. A write, or a view that cannot be followed,
+makes the gradient a plain tensor on this rank.
 """
 
 import sys
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._stand_in import RAW_METHODS, READING_METHODS, StandIn, leaves
+from .._stand_in import RAW_METHODS, READING_METHODS, StandIn, leaves, replaced
 from ..layout.dtensors import locals_of
 from .store import Factor, Gradient, GradientStore
 
@@ -190,22 +191,29 @@ def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         sharded[0].gradient.store.check_not_averaging(func.namespace == "c10d")
     elif func.overloadpacket in _CLAMPS:
         sharded[0].gradient.store.note_clipping()
-    fetch(sharded)
-    originals: dict[int, Tensor] = {}
-    args = _unwrap(args, originals)
-    kwargs = {key: _unwrap(value, originals) for key, value in kwargs.items()}
+    # Collectives and other libraries' operators do not declare what they write.
+    own = func.namespace == "aten"
+    fetch(leaves(_torch.aliased_arguments(func, args, kwargs)) if own else sharded)
+    plains = _for_reading(sharded)
+    args, kwargs = replaced((args, kwargs), lambda value: plains.get(id(value), value))
     result = func(*args, **kwargs)
-    return originals.get(id(result), result)  # an in-place operation returns its argument
+    # An in-place operation returns its argument.
+    return next((tensor for tensor in sharded if plains[id(tensor)] is result), result)
 
 
-def _unwrap(value: Any, originals: dict[int, Tensor]) -> Any:
-    """As a closure it would be a reference cycle, and keep whole gradients until a collection."""
-    if isinstance(value, list | tuple):
-        return type(value)([_unwrap(item, originals) for item in value])
-    if isinstance(value, ShardedGradient):
-        originals[id(full := plain(value))] = value
-        return full
-    return value
+def _for_reading(tensors: list[Any]) -> dict[int, Tensor]:
+    """The value of each, by its id()."""
+    by_store: dict[GradientStore, list[Any]] = defaultdict(list)
+    plains = {}
+    for tensor in tensors:
+        if unfetched(tensor):
+            by_store[tensor.gradient.store].append(tensor)
+        else:
+            plains[id(tensor)] = plain(tensor)
+    for store, found in by_store.items():
+        for tensor, value in zip(found, store.values([tensor.gradient for tensor in found])):
+            plains[id(tensor)] = value if value.shape == tensor.shape else value.view(tensor.shape)
+    return plains
 
 
 # Shortcuts. Each returns NotImplemented for arguments that need the data.

@@ -46,7 +46,7 @@ class Gradient:
         self.store, self.param, self.factor = store, param, factor
         self.zero = False  # not a factor of 0, which would keep infinities
         self.full: Tensor | None = None  # once fetched, this is the gradient
-        self.ahead: Tensor | None = None  # the shards, if they were gathered in case of a read
+        self.ahead: Tensor | None = None  # the shards, gathered for reading
         self.unfinished = False
         self.lease = store.lease
         store.issued.append(weakref.ref(self))
@@ -209,6 +209,18 @@ class GradientStore:
 
     def fetch(self, gradients: Iterable[Gradient]) -> None:
         """Turns gradients into plain tensors on this rank alone."""
+        self._gather(gradients := list(dict.fromkeys(gradients)))
+        with torch.inference_mode(False), torch.no_grad():
+            for gradient in gradients:
+                gradient.fill(self._value(gradient, keep=False))
+
+    def values(self, gradients: list[Gradient]) -> list[Tensor]:
+        """For reading only. Norms and the step go on from the shards, as on all other ranks."""
+        self._gather(gradients)
+        with torch.inference_mode(False), torch.no_grad():
+            return [self._value(gradient, keep=True) for gradient in gradients]
+
+    def _gather(self, gradients: list[Gradient]) -> None:
         batch: list[Gradient] = []
         nbytes = 0
         with torch.inference_mode(False), torch.no_grad():
@@ -218,11 +230,9 @@ class GradientStore:
                     raise RuntimeError(f"the gradient of {label} {UNFINISHED}")
                 self.spares.pop(gradient.param, None)  # it would keep the whole gradient alive
                 if gradient.zero:
-                    gradient.fill(self._blank(gradient.param).zero_())
                     continue
                 self.read.add(gradient.param)
                 if gradient.ahead is not None:
-                    gradient.fill(self._finished(gradient, gradient.ahead))
                     continue
                 batch.append(gradient)
                 nbytes += 4 * self.layout.plan.numels[gradient.param]
@@ -246,9 +256,13 @@ class GradientStore:
                     'grad_sync="external" to ShardedOptimizer'
                 )
 
-    def _finished(self, gradient: Gradient, whole: Tensor) -> Tensor:
-        if isinstance(gradient.factor, Tensor) or gradient.factor != 1:
-            whole.mul_(gradient.factor)
+    def _value(self, gradient: Gradient, keep: bool) -> Tensor:
+        if gradient.zero:
+            return self._blank(gradient.param).zero_()
+        whole, factor = gradient.ahead, gradient.factor
+        assert whole is not None
+        if isinstance(factor, Tensor) or factor != 1:
+            whole = (whole.clone() if keep else whole).mul_(factor)
         contiguous = self.layout.params.locals[gradient.param].is_contiguous()
         return whole if contiguous else self._blank(gradient.param).copy_(whole)
 
@@ -270,12 +284,17 @@ class GradientStore:
         }
         parts[rank] = self.parts
         for gradient in gradients:
-            full = self._blank(gradient.param)
+            like = self.layout.params
+            full = torch.empty(
+                like.shapes[gradient.param],
+                dtype=like.dtypes[gradient.param],
+                device=like.devices[gradient.param],
+            )
             blocks = [
                 parts[p.rank][p.param].narrow(0, p.part_offset, p.stop - p.start).to(full.device)
                 for p in pieces[gradient.param]
             ]
-            gradient.fill(full.copy_(torch.cat(blocks).mul_(gradient.factor).view(full.shape)))
+            gradient.ahead = full.copy_(torch.cat(blocks).view(full.shape))
 
     def _read(self, params: list[int]) -> dict[int, Tensor]:
         return {param: self.parts[param] for param in params}

@@ -325,10 +325,7 @@ class _Model:
     def _state_bytes(self, parts: dict[int, int]) -> int:
         total = self._averages * self._bytes(parts, dtype_of_average)
         for param, numel in parts.items():
-            if (
-                self._inner_class.elementwise
-                or self._partition.by_elements[self._params.group_of[param]]
-            ):
+            if self._is_divided(param):
                 one, two = self._measure(param, (1,)), self._measure(param, (2,))
                 total += one + (numel - 1) * (two - one)
             else:

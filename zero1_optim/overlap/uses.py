@@ -36,6 +36,10 @@ class Uses:
                     nodes.append(receiver)
         gated = (id(p) for module, _ in compiled_modules(model) for p in module.parameters())
         self._opaque |= opaque.difference(gated)
+        # In evaluation it zeroes padded outputs, unless a parameter has a __torch_function__.
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
+                self._opaque.update(map(id, module.parameters()))
 
     def is_guardable(self, param: Tensor) -> bool:
         return id(param) in self._seen and id(param) not in self._opaque

@@ -41,7 +41,7 @@ _FOREACH = {getattr(aten, f"_foreach_{n}_"): f"{n}_" for n in ("zero", "mul", "d
 # These change a tensor's shape or memory in place, which the dispatcher cannot do to a stand-in.
 _RESHAPING = (
     *("resize_", "resize_as_", "set_", "as_strided_", "squeeze_", "unsqueeze_", "t_", "transpose_"),
-    *("share_memory_", "pin_memory"),
+    *("share_memory_", "pin_memory", "requires_grad_"),
 )
 
 
@@ -183,6 +183,15 @@ class ShardedState(StandIn):
                         become(other, tensor.detach())
             become(self, alias(tensor, self.lent) if self.is_lent else tensor.detach())
 
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, on: bool) -> None:
+        if on:
+            self.requires_grad_()
+
     @_torch.never_compile
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self) not in memo:
@@ -205,7 +214,15 @@ ShardedState.forward(READING_METHODS, ShardedState.read)
 _torch.allow_foreach(ShardedState)
 
 
+def _before_new_parameter(data: Any) -> None:
+    if type(data) is ShardedState:
+        data.dissolved()
+
+
 def stand_in(cell: Cell, window: Window | None = None, lent: Any = None) -> Any:
+    if "parameters" not in registry.watching:
+        registry.watching.add("parameters")
+        _torch.before_new_parameter(_before_new_parameter)
     window = window or cell.layout
     tensor = _torch.make_wrapper_subclass(
         ShardedState, *window[:2], window.offset, dtype=cell.dtype, device=cell.device

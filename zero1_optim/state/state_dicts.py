@@ -40,14 +40,16 @@ def stage(local: LocalState, state_dict: Mapping[str, Any], own_hooks: bool = Fa
         return form.unpack(state_dict, layout.params, keys, parts, local.keeps_dtypes)
 
 
-def sampled(local: LocalState, state_dict: Mapping[str, Any]) -> int:
-    """Tells apart state dicts that `stage` has accepted, by a sample of each plain tensor."""
+def sampled(local: LocalState, state_dict: Mapping[str, Any], fetch: bool) -> int:
+    """Tells apart state dicts that `stage` has accepted. Stand-ins count only with ``fetch``."""
     numbers, found = local.layout.params.numbers, []
     for param, key in zip(listed(local.groups), listed(state_dict["param_groups"])):
         entry = undistributed(state_dict["state"].get(key, {})) if id(param) in numbers else {}
         for name, value in sorted(entry.items(), key=lambda item: repr(item[0])):
+            if fetch and type(value) is ShardedState:
+                value = value.read(HOST)
             if type(value) is Tensor and not value.is_sparse and local.inner_class.uses_key(name):
-                found.append(sample(value.detach()).cpu())
+                found.append(sample(value.detach()).to(HOST, copy=True))
     return digest(joined_bytes(found, HOST).numpy().tobytes())
 
 

@@ -1,0 +1,149 @@
+"""Loops in which the ranks look alike and are not, or the other way round."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.engine.test_unsharded import compare_ranks
+from tests.harness import cpu_only, ranks
+from tests.reference import ADAMW, SGD, Job, batch, compare, generator, mlp, rank, train
+
+pytestmark = pytest.mark.filterwarnings("error::zero1_optim.NotShardedWarning")
+
+
+def log(job):
+    if rank() == 0:
+        return [param.grad.abs().max().item() for param in job.module.parameters()]
+
+
+@ranks(2)
+def test_a_read_on_one_rank_changes_no_arithmetic():
+    def sharpness_aware(job):
+        params = list(job.module.parameters())
+        for step in range(6):
+            job.opt.zero_grad()
+            job.backward(job.loss(step))
+            log(job)
+            with torch.no_grad():
+                norm = torch.stack([param.grad.norm() for param in params]).norm()
+                job.opt.param_groups[0]["lr"] = 0.01 / norm.item()
+                for param in params:
+                    param.add_(param.grad * (0.05 / norm))
+            job.opt.step()
+
+    def vanishing(job):
+        def between(job, step):
+            for param in job.module.parameters():
+                param.grad.mul_(1e-10**step)
+                if rank() == 0:
+                    param.grad[0].sum()  # a view makes it a plain tensor
+
+        train(job, 6, between)
+
+    for loop in (sharpness_aware, vanishing):
+        assert "nothing is sharded" not in compare(loop, wrap=True).opt.summary()
+
+
+@ranks(2)
+def test_equal_values_in_other_forms_stay_sharded():
+    def loop(job):
+        train(job, 2)
+        box = [job.opt.state_dict() if rank() == 0 else None]
+        dist.broadcast_object_list(box, device=torch.device("cpu"))
+        job.opt.load_state_dict(box[0])
+        job.opt.param_groups[0]["lr"] = np.float64(0.03) if rank() else 0.03
+        train(job, 2)
+
+    assert "nothing is sharded" not in compare(loop, optimizer=ADAMW(), wrap=True).opt.summary()
+
+
+@cpu_only
+@ranks(2)
+def test_small_differences_end_the_sharding():
+    def numpy_rate(job):
+        job.opt.param_groups[0]["lr"] = np.float32(0.01 + 0.01 * rank())
+
+    def one_element(job):
+        job.module[2].weight.data[11, 12] += rank()
+
+    for edit, notice in ((numpy_rate, "lr of group 0"), (one_element, "other values")):
+        compare_ranks(lambda job: (train(job, 2), edit(job), train(job, 2)), notice)  # noqa: B023
+
+
+@ranks(2)
+def test_an_embedding_with_max_norm_stays_plain():
+    weights = []
+    for sharded in (False, True):
+        job = Job(sharded, lambda: nn.Embedding(3000, 4, max_norm=1.0), True, {})
+        with pytest.warns(match="max_norm") if sharded else torch.enable_grad():
+            job.opt = job.optimizer(job.module.parameters(), **SGD())
+        job.loss = lambda step, job=job: -job.model(torch.tensor([rank(), 9 + step])).sum()
+        train(job, 5)
+        weights.append(job.module.weight)
+    torch.testing.assert_close(*weights)
+
+
+@ranks(2)
+def test_a_rank_may_miss_all_sharded_parameters_while_ddp_averages():
+    class Branch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.head = nn.Linear(7, 7), mlp()
+
+        def forward(self, x, with_head):
+            return self.head(self.trunk(x)) if with_head else self.trunk(x)
+
+    def loop(job):
+        model = nn.parallel.DistributedDataParallel(job.module, find_unused_parameters=True)
+        plain = torch.optim.SGD(job.module.trunk.parameters(), lr=0.1)
+        for step in range(5):
+            model.zero_grad()
+            model(batch(step), (step + rank()) % 3).square().mean().backward()
+            plain.step()
+            job.opt.step()
+
+    compare(loop, Branch, groups=lambda module: module.head.parameters())
+
+
+@ranks(2)
+def test_state_may_become_weights():
+    def loop(job):
+        train(job, 2)
+        params, seen = list(job.module.parameters()), []
+        for clone in (True, False):
+            kept = [param.data for param in params]
+            for param in params:
+                average = job.opt.state[param]["ax"]
+                param.data = average.clone() if clone else average
+            with torch.no_grad():
+                seen.append(job.module(batch(9)))
+            for param, data in zip(params, kept):
+                param.data = data
+        average = job.opt.state[params[0]]["ax"]
+        made = [nn.Parameter(average.clone()), average.clone().requires_grad_(), average.clone()]
+        made[2].requires_grad = True
+        train(job, 2)
+        return seen, made, [tensor.requires_grad for tensor in made], type(made[0]).__name__
+
+    compare(loop, optimizer={"cls": torch.optim.ASGD, "lr": 0.05, "t0": 0}, wrap=True)
+
+
+@cpu_only
+@ranks(2)
+def test_overlap_leaves_an_encoders_fast_path_alone():
+    def loop(job):
+        if job.sharded:
+            job.opt.overlap_gather(job.module)
+        inputs = torch.randn(2, 4, 8, generator=generator(rank()))
+        padding = torch.tensor([[0, 0, 0, 1], [0, 0, 1, 1]]).bool()
+        job.loss = lambda step: job.model(inputs, src_key_padding_mask=padding)[..., 0].mean()
+        train(job, 4)
+        with torch.no_grad():
+            return job.module.eval()(inputs, src_key_padding_mask=padding)
+
+    def encoder():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), 2)
+
+    compare(loop, encoder, wrap=True, tol=1e-5)
