@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from . import resume
 from .layout.options import Options
 from .layout.parameters import listed
 from .optimizer import ShardedOptimizer, shard_in_place
@@ -47,6 +48,10 @@ class Zero1Strategy(DDPStrategy):
             )
         self._options = _take_options(kw)
         super().__init__(**kw)
+
+    def setup_environment(self) -> None:
+        resume.install()
+        super().setup_environment()
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
