@@ -25,11 +25,16 @@ def add_option_flags(parser: argparse.ArgumentParser, timeout: int | None = None
     add = parser.add_argument_group("options of the optimizer").add_argument
     add(
         "--grad-sync",
-        choices=["reduce_scatter", "all_reduce", "external"],
-        type=lambda text: text.replace("-", "_"),
-        help="how gradients are averaged; external leaves it to DDP (default: reduce_scatter)",
+        choices=["auto", "reduce_scatter", "all_reduce", "external"],
+        type=lambda text: text.lower().replace("-", "_"),
+        help="how gradients are averaged; external leaves it to DDP or the script (default: auto)",
     )
-    add("--partition", choices=["auto", "elements", "tensors"], help="whether tensors are cut")
+    add(
+        "--partition",
+        choices=["auto", "elements", "tensors"],
+        type=str.lower,
+        help="whether tensors are cut",
+    )
     add("--bucket-cap-mb", type=float, metavar="MIB", help="the most that is sent at once")
     dtype: dict[str, Any] = {"type": str.lower, "choices": DTYPES, "metavar": "DTYPE"}
     add("--master-dtype", **dtype, help="fp32 keeps master weights for bf16 or fp16 parameters")

@@ -1,10 +1,16 @@
 """``python -m zero1_optim run``, beside plain ``python``."""
 
+import argparse
 import os
 import re
+import shutil
+import signal
+import subprocess
 import sys
+import venv
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -12,7 +18,7 @@ from tests.harness import free_port
 from tests.programs import Program
 from tests.reference import assert_same
 from zero1_optim.__main__ import main
-from zero1_optim.run import command
+from zero1_optim.run import program
 
 RUN = ["-m", "zero1_optim", "run"]
 PYTHON = [sys.executable]
@@ -40,23 +46,22 @@ ARGUMENTS = ["--", "a b", "", "--timeout", "-m", "--s", "-h", "$HOME"]
 
 
 @pytest.mark.parametrize(
-    "program, status",
+    "words, status",
     [
         (["my scripts/show.py", *ARGUMENTS], 1),
         pytest.param(["-m", "my scripts.show", "exit", *ARGUMENTS], 7, marks=slow),
         pytest.param(["missing.py"], 2, marks=slow),
     ],
 )
-def test_the_script_runs_as_under_python(program, status, tmp_path):
+def test_the_script_runs_as_under_python(words, status, tmp_path):
     for name, text in {"my scripts/show.py": SHOWING, "site/sitecustomize.py": "MINE = 1"}.items():
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)
     (temporary := tmp_path / "temporary").mkdir()
     variables = {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path / 'site'}", "TMPDIR": str(temporary)}
-    expected = execute([*PYTHON, "-B", *program], tmp_path, **variables)
-    actual = execute([*PYTHON, "-B", *RUN, "--timeout", "9", *program], tmp_path, **variables)
-    line = "zero1_optim: sharded nothing: no optimizer took a step\n" * (status != 1)
-    assert actual == (status, expected[1] + line) and expected[0] == status
+    expected = execute([*PYTHON, "-B", *words], tmp_path, **variables)
+    actual = execute([*PYTHON, "-B", *RUN, "--timeout", "9", *words], tmp_path, **variables)
+    assert actual == expected and expected[0] == status
     assert not list(temporary.glob("zero1*"))
 
 
@@ -72,7 +77,7 @@ def test_the_script_runs_as_under_python(program, status, tmp_path):
 def test_pythons_own_options_are_kept(typed, kept, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["__main__.py", "run", "-m", "train"])
     monkeypatch.setattr(sys, "orig_argv", ["python", *typed.split(), *sys.argv[1:]])
-    assert command._python_options() == kept.split()
+    assert program._python_options() == kept.split()
 
 
 @pytest.mark.parametrize(
@@ -82,6 +87,7 @@ def test_pythons_own_options_are_kept(typed, kept, monkeypatch):
         ("-m", "name the script"),
         ("--shard-size nodes train.py", 'shard_size must be a number of ranks or "node"'),
         ("--master-dtype bf16 train.py", "master_dtype must be one of"),
+        ("no-such-command", "neither a file nor a command"),
         ("--lr=3 train.py", "unrecognized arguments: --lr=3"),
     ],
 )
@@ -103,7 +109,118 @@ def test_whatever_imports_torch_first(first, tmp_path):
     )
     path = str(ROOT) if "zero1" in first else ""
     status, output = execute([*PYTHON, *RUN, script], tmp_path, PYTHONPATH=path)
-    assert status == 0 and output.count("sharded nothing so far: no Distributed") == 1, output
+    assert status == 0 and output.count("left SGD at train.py:3 unsharded") == 1, output
+
+
+def test_flag_values_in_any_case():
+    program.add_arguments(parser := argparse.ArgumentParser())
+    typed = "--grad-sync All-Reduce --partition TENSORS --master-dtype FP32 --shard-size Node a.py"
+    _, settings = program.read_arguments(parser, parser.parse_args(typed.split()))
+    assert sorted(settings["flags"].values()) == ["all_reduce", "fp32", "node", "tensors"]
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("train.sh", 'printf %s "$1"'),
+        ("my train", '#!/usr/bin/env sh\nprintf %s "$1"'),
+        ("train", "import sys; print(end=sys.argv[1])"),
+    ],
+)
+def test_a_file_runs_as_what_it_is(name, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(program, "_python_options", list)
+    Path(name).write_text(text)
+    words = [*program._start_of(name), "$HOME *"]
+    assert subprocess.check_output(words, timeout=30) == b"$HOME *"
+
+
+SIGNALLED = """
+import signal, sys, time
+for number in (signal.SIGINT, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: print(signal.Signals(number).name, flush=True))
+print(sys.argv[1:], flush=True)
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("last", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=slow)])
+def test_each_signal_arrives_once(last, tmp_path):
+    (tmp_path / "job.sh").write_text('exec "$@"')
+    words = [*PYTHON, *RUN, "job.sh", *PYTHON, "-c", SIGNALLED, *ARGUMENTS]
+    variables = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with psutil.Popen(words, cwd=tmp_path, env=variables, **options) as job:
+        try:
+            assert job.stdout.readline() == f"{ARGUMENTS}\n"
+            os.killpg(job.pid, signal.SIGINT)  # as Ctrl-C does
+            assert job.stdout.readline() == "SIGINT\n"
+            job.send_signal(signal.SIGUSR1)
+            assert job.stdout.readline() == "SIGUSR1\n"
+        finally:
+            job.send_signal(last)
+        assert job.communicate(timeout=30)[0] == ""  # so all who held the pipe have ended
+        assert job.returncode == -last
+    assert not list(tmp_path.glob("zero1*"))
+
+
+@pytest.mark.parametrize(
+    "words, status, said",
+    [
+        ("--require true", 1, "--require failed: no optimizer was sharded"),
+        pytest.param("true", 0, "no process that it reached took an optimizer step", marks=slow),
+        pytest.param("--require job.sh", 1, "--require failed: left SGD", marks=slow),
+    ],
+)
+def test_a_job_that_shards_nothing(words, status, said, tmp_path):
+    step = "import torch; torch.optim.SGD([torch.ones(1)]).step(); print('went', 'on')"
+    (tmp_path / "job.sh").write_text(f'{sys.executable} -c "{step}" || true')
+    actual, output = execute([*PYTHON, *RUN, *words.split()], tmp_path)
+    assert actual == status and said in output and "went on" not in output, output
+
+
+HOOKING = """
+import importlib.machinery, sys
+class Finder:
+    def find_spec(self, name, path=None, target=None):
+        if name == "torch":
+            spec = importlib.machinery.PathFinder.find_spec(name)
+            plain = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (plain(module), print("their hook ran"))
+            return spec
+sys.meta_path.insert(1, Finder())
+import torch
+torch.optim.SGD([torch.ones(1)]).step()
+"""
+
+
+@slow
+def test_other_import_hooks_stay(tmp_path):
+    status, output = execute([*PYTHON, *RUN, *PYTHON, "-c", HOOKING], tmp_path)
+    assert status == 0 and "their hook ran" in output and "left SGD" in output, output
+
+
+@slow
+@pytest.mark.parametrize("how", [[], ["-e"]], ids=["wheel", "editable"])
+def test_an_installation_reaches_workers_that_lose_pythonpath(how, tmp_path):
+    source, folder = tmp_path / "source", tmp_path / "venv"
+    shutil.copytree(ROOT / "zero1_optim", source / "zero1_optim")
+    for name in ("setup.py", "setup.cfg", "README.rst", "zero1_optim.pth"):
+        shutil.copy(ROOT / name, source)
+    venv.create(folder)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    python, options = folder / "bin/python", "--no-deps --no-build-isolation --ignore-installed"
+    install = [python, "-m", "pip", "install", *options.split(), *how, source]
+    status, output = execute(install, tmp_path, PYTHONPATH="")
+    assert status == 0, output
+
+    worker = ["env", "PYTHONPATH=elsewhere", python, SCRIPTS / "endless.py", "short"]
+    words = [folder / "bin/zero1-optim", "run", "--require", *worker]
+    status, output = execute(words, tmp_path, PYTHONPATH="")
+    assert status == 0 and "sharded AdamW" in output, output
+    unrelated = "import sys; print([name for name in sys.modules if 'zero1_optim_start' in name])"
+    assert execute([python, "-c", unrelated], tmp_path, PYTHONPATH="") == (0, "[]\n")
 
 
 def train(launcher, script, folder, sharded, *arguments, **variables):
@@ -113,10 +230,11 @@ def train(launcher, script, folder, sharded, *arguments, **variables):
     assert status == 0, output
     line = (
         "zero1_optim: sharded AdamW (254,500 parameters) over 2 ranks: each keeps 1.02 MB of its "
-        "2.04 MB of state and saves 1.02 MB (grad_sync: reduce_scatter, in place of "
+        "2.04 MB of state and saves 1.02 MB (gradients: reduce_scatter, in place of "
         "DistributedDataParallel)"
     )
-    assert re.findall("zero1_optim[: ].*", output) == [line] * sharded, output
+    lines = re.findall("zero1_optim[: ].*", re.sub(rf" at {script}:\d+", "", output))
+    assert lines == [line] * sharded, output
     assert "lr_scheduler.step()" not in output
     return [torch.load(folder / arguments[0] / f"result{rank}.pt") for rank in range(2)]
 
@@ -171,3 +289,21 @@ def test_an_unedited_script(launcher, script, variables, tmp_path):
             assert result["norms"] == pytest.approx(expected["norms"][-result["steps"] :], rel=1e-4)
     saved = [path for path in (tmp_path / "ours").rglob("*") if path.is_file()]
     assert len(saved) > 2 and not any(b"zero1_optim" in path.read_bytes() for path in saved)
+
+
+@slow
+@linux
+@pytest.mark.timeout(600)
+def test_pytorch_lightning_1_9(tmp_path):
+    """Its wrapper holds the optimizer's ``state`` dict. The test downloads it."""
+    install = "-m pip install --no-deps --target old pytorch_lightning==1.9.5 setuptools==75.8.0"
+    status, output = execute([*PYTHON, *install.split()], tmp_path)
+    assert status == 0, output
+    path = f"{ROOT}{os.pathsep}{tmp_path / 'old'}"
+    variables = {"LIGHTNING": "pytorch_lightning", "PYTHONPATH": path}
+    runs = [(False, "plain"), (True, "ours"), (True, "resumed", "ours")]
+    plain, *others = (train(PYTHON, "lightning_fit.py", tmp_path, *r, **variables) for r in runs)
+    for ranks in others:
+        for result, expected in zip(ranks, plain):
+            assert_same(result["weights"], expected["weights"])
+            assert result["state"] == pytest.approx(0.5, abs=0.01)

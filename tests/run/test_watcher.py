@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import io
+import re
 import time
 import warnings
 
@@ -19,7 +20,7 @@ from torch.optim import SGD, AdamW, lr_scheduler
 from tests.harness import cpu_only, ranks
 from tests.reference import assert_same, batch, mlp, rank
 from zero1_optim import ShardedAdamW, ShardedOptimizer
-from zero1_optim.run import vote, watcher
+from zero1_optim.run import supervisor, vote, watcher
 
 
 def adamw(params, **kw):
@@ -442,15 +443,14 @@ def test_what_cannot_be_sharded_stays_plain_with_one_warning():
         an_optimizer_on_one_rank,
     ]
     for loop, sharded, warned in both_ways(loops):
-        by_optimizer = loop in loops[:6]  # which tells every rank
-        assert by_optimizer or not any(sharded)
-        assert len(warned) == bool(loop.reason and (by_optimizer or rank() == 0)), warned
+        assert loop in loops[:6] or not any(sharded)  # the optimizer itself deals with those
+        told = bool(loop.reason) and (rank() == 0 or loop is not an_optimizer_on_one_rank)
+        assert len(warned) == told, warned
         assert all(loop.reason in text for text in warned), warned
 
 
-def lines_of(loop, flags=None):
+def lines_of(loop):
     """What we print while it runs."""
-    watcher.start(flags or {}, None)
     with contextlib.redirect_stderr(io.StringIO()) as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         loop()
@@ -473,26 +473,127 @@ def fully_sharded():
     assert type(optimizer) is AdamW
 
 
+def beside_one_that_shards_itself():
+    model = DDP(mlp())
+    first, rest = model.module[0], model.module[1:]
+    train(model, adamw(first.parameters()), TakingTurns(rest.parameters(), {}))
+
+
+def parting_later():
+    model = DDP(mlp())
+    train(model, optimizer := adamw(model.parameters()))
+    optimizer.param_groups[0]["lr"] += rank()
+    train(model, optimizer)
+
+
+def around_the_wrapper():
+    model = DDP(mlp())
+    train(model.module, adamw(model.parameters()))
+
+
+def overflowing_at_first():
+    model = DDP(mlp())
+    optimizer, scaler = adamw(model.parameters(), fused=True), torch.amp.GradScaler("cpu")
+    for factor in (torch.inf, 1, 1):
+        optimizer.zero_grad()
+        scaler.scale(model(batch(0)).mean() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+AT = r" at test_watcher\.py:\d+"
+SHARDED = rf"sharded AdamW{AT} \([\d,]+ parameters\) over 2 ranks: each keeps .* and saves"
+LEFT = f"left AdamW{AT} unsharded: "
+LINES = {
+    two_optimizers_in_one_wrapper: [SHARDED, rf"sharded SGD{AT} \(1,192 parameters\) over 2"],
+    inside_a_wrapper: [SHARDED, f"Sharpness{AT} passes its work to AdamW"],
+    one_of_ours: [f"sharded AdamW{AT} .* this one keeps .* the script shards it itself"],
+    overflowing_at_first: [SHARDED],
+    no_wrapper: [f"{LEFT}no DistributedDataParallel wrapper covers"],
+    around_the_wrapper: [f"{LEFT}the ranks have not all called"],
+    beside_one_that_shards_itself: [f"left TakingTurns{AT} unsharded: its code", SHARDED],
+    lbfgs_after_adamw: [SHARDED, f"left LBFGS{AT} unsharded: .*closure"],
+    different_rates: [f"left SGD{AT} unsharded: lr of group 0"],
+    parting_later: [SHARDED, f"{LEFT}lr of group 0"],
+    a_tensor_outside: [f"{SHARDED}.*; it has 1 tensor outside DistributedDataParallel"],
+}
+
+
 @cpu_only
-@pytest.mark.parametrize(
-    "loop, line",
-    [
-        (no_wrapper, "nothing so far: no DistributedDataParallel wrapper covers"),
-        (one_of_ours, "nothing so far: the script builds a ShardedOptimizer itself"),
-        (two_optimizers_in_one_wrapper, "; and SGD (1,192 parameters) over 2 ranks"),
-        pytest.param(fully_sharded, "FSDP and DeepSpeed are left alone", marks=pytest.mark.slow),
-    ],
-)
 @ranks(2)
-def test_rank_0_prints_one_line(loop, line):
-    assert [line in text for text in lines_of(loop)] == [True] * (rank() == 0)
+def test_each_optimizer_has_a_true_line():
+    watcher.start({})
+    for loop, patterns in LINES.items():
+        lines = lines_of(loop)
+        assert len(lines) == len(patterns) * (rank() == 0), (loop, lines)
+        for line, pattern in zip(lines, patterns):
+            assert re.match(f"zero1_optim: {pattern}", line), (line, pattern)
+
+
+@cpu_only
+@ranks(2)
+def test_require_ends_the_job_at_what_is_left_unsharded():
+    watcher.start({}, require=True)
+    for loop in list(LINES)[:4]:
+        lines_of(loop)
+    for loop in list(LINES)[4:]:
+        with pytest.raises(SystemExit, match=f"--require failed: .*{AT} (unsharded|has 1 tensor)"):
+            lines_of(loop)
+        dist.barrier()
+
+
+@cpu_only
+@ranks(2)
+def test_a_job_that_ends_before_an_optimizer_is_decided(tmp_path):
+    (notes := tmp_path / str(rank())).touch()
+    watcher.start({}, str(notes), require=True)
+    lines_of(a_slow_rank)  # whose first step is plain
+    assert supervisor.unmet_requirement(supervisor.read_notes(notes)) is None
+    model = DDP(mlp())
+    train(model.module, SGD(model.parameters()), steps=[0])
+    assert supervisor.unmet_requirement(supervisor.read_notes(notes)).startswith("left SGD at")
+
+
+@cpu_only
+@pytest.mark.slow
+@ranks(2)
+def test_fsdp_is_left_alone():
+    watcher.start({})
+    assert ["FSDP" in line for line in lines_of(fully_sharded)] == [True] * (rank() == 0)
 
 
 @cpu_only
 @ranks(1)
 def test_one_rank_is_left_alone():
+    watcher.start({})
     (line,) = lines_of(optimizer_first)
-    assert line.endswith("AdamW stays plain, as there is only one rank")
+    assert re.search(f"{LEFT}there is only one rank$", line)
+
+
+def by_hand(average=True):
+    model = mlp()
+    optimizer = adamw(model.parameters())
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
+    for step in range(4):
+        model(batch(step)).square().mean().backward()
+        for param in model.parameters() if average else ():
+            dist.all_reduce(param.grad.div_(2))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    held = sum(e["exp_avg"].numel() for e in getattr(optimizer, "local_state", dict)().values())
+    values, _ = outcome(model, optimizer)
+    return values, 0 < held < sum(param.numel() for param in model.parameters())
+
+
+@ranks(2)
+def test_a_script_that_all_reduces_by_hand():
+    def never_averaging():
+        return by_hand(average=False)
+
+    loops = both_ways([by_hand, never_averaging], {"grad_sync": "external"})
+    assert [(sharded, len(warned)) for _, sharded, warned in loops] == [(True, 0), (False, 1)]
 
 
 @ranks(2)
@@ -507,7 +608,8 @@ def test_flags_reach_the_optimizer():
         dist.barrier()
 
     flags = {"master_dtype": "fp32", "partition": "tensors", "grad_sync": "external"}
-    assert all("grad_sync: external" in line for line in lines_of(loop, flags))
+    watcher.start(flags)
+    assert all("gradients: external" in line for line in lines_of(loop))
 
 
 @ranks(2)

@@ -14,7 +14,6 @@ from ..optimizer import ShardedOptimizer, shard_in_place
 
 class InPlace(ShardedOptimizer):
     _base_cls: type[Optimizer]
-    _after_step: Callable[["InPlace"], None]
     _shard_again: Callable[[Optimizer], None]
 
     def __new__(cls, *args: Any, **kw: Any) -> Any:
@@ -25,7 +24,7 @@ class InPlace(ShardedOptimizer):
         """Some scripts reset an optimizer by calling this again."""
         shard_again, cls = self._shard_again, self._base_cls
         self.close()
-        del self._engine, self._after_step, self._shard_again
+        del self._engine, self._shard_again
         vars(object)["__class__"].__set__(self, cls)
         cls.__init__(self, *args, **kw)
         shard_again(self)
@@ -33,11 +32,6 @@ class InPlace(ShardedOptimizer):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self._base_cls
-
-    def _step_shard(self, *args: Any, **kw: Any) -> Any:
-        result = super()._step_shard(*args, **kw)
-        self._after_step(self)
-        return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_plain().__reduce_ex__(protocol)
@@ -47,7 +41,7 @@ class InPlace(ShardedOptimizer):
 
     def _as_plain(self) -> Optimizer:
         plain = object.__new__(self._base_cls)
-        ours = ("_engine", "_join_config", "_after_step", "_shard_again")
+        ours = ("_engine", "_join_config", "_shard_again")
         vars(plain).update({key: value for key, value in vars(self).items() if key not in ours})
         vars(plain).update(state=self.state, param_groups=self.param_groups)
         return plain
@@ -56,7 +50,6 @@ class InPlace(ShardedOptimizer):
 def shard_for_script(
     optimizer: Optimizer,
     options: dict[str, Any],
-    after_step: Callable[[InPlace], None],
     shard_again: Callable[[Optimizer], None],
 ) -> None:
     """All ranks call this together. If it raises, the optimizer is as it was.
@@ -64,6 +57,6 @@ def shard_for_script(
     A patched ``step`` stays. It calls the old class's, which the watcher has diverted.
     """
     shard_in_place(optimizer, Options(**options), InPlace)
-    vars(optimizer).update(_after_step=after_step, _shard_again=shard_again)
+    vars(optimizer).update(_shard_again=shard_again)
     type(optimizer).__name__ = optimizer.__class__.__name__
     type(optimizer).__module__ = optimizer.__class__.__module__

@@ -1,19 +1,25 @@
-"""The one line that rank 0 prints, and the warning about an optimizer that stays plain."""
+"""One line for each optimizer, another if that stops being true, and ``--require``."""
 
 import contextlib
 import os
+import re
 import sys
-import warnings
 import weakref
-from pathlib import Path
+from dataclasses import dataclass
 
 import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
 
 from ..comm.launch import read_launch
 from ..engine.engine import Engine
-from ..engine.summary import state_bytes
+from ..layout.notice import users_frame
 from ..memory.estimate import show_bytes
+from ..optimizer import ShardedOptimizer
 from .in_place import InPlace
+from .startup._zero1_optim_startup import add_note
+
+_KEYWORD = re.compile(r'\b(grad_sync|partition|shard_size)="(\w+)"')
 
 
 def is_first_rank() -> bool:
@@ -24,59 +30,136 @@ def is_first_rank() -> bool:
     return True
 
 
+def class_name(optimizer: Optimizer) -> str:
+    if isinstance(optimizer, ShardedOptimizer):
+        return optimizer._engine.inner_class.name
+    return type(optimizer).__name__
+
+
+def with_flags(text: str) -> str:
+    """A remedy of the optimizer's, for a user who has flags in the place of its keywords."""
+    return _KEYWORD.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2]}", text)
+
+
+@dataclass
+class _Entry:
+    place: str  # where the user's code built it
+    said: str | None = None  # the reason in its last line, or "" for none
+
+
 class Report:
-    """The line waits for the first step, which is when most optimizers make their state."""
+    def __init__(self, notes: str | None, require: bool) -> None:
+        self._notes, self._require = notes, require
+        self._noted: set[str] = set()
+        self._entries: weakref.WeakKeyDictionary[Optimizer, _Entry] = weakref.WeakKeyDictionary()
 
-    def __init__(self, unreported: str | None) -> None:
-        self._unreported = unreported  # a file, for the process that was started first to see
-        self._anything = False  # has been sharded, or said
-        self._unmeasured: weakref.WeakSet[InPlace] = weakref.WeakSet()
-        self._measured: list[str] = []
+    def built(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._entries:
+            _, frame = users_frame()
+            place = f" at {os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+            self._entries[optimizer] = _Entry(place)
 
-    def sharded(self, optimizer: InPlace) -> None:
-        self._anything = True
-        self._unmeasured.add(optimizer)
+    def check(self, optimizer: ShardedOptimizer) -> None:
+        """All ranks call this, once it is sharded and after each step.
 
-    def stepped(self, optimizer: InPlace) -> None:
-        """All ranks call this. It waits for the other optimizers, unless one steps twice first."""
-        if optimizer in self._unmeasured:
-            self._unmeasured.remove(optimizer)
-            self._measured.append(_measure(optimizer._engine))
-            if self._unmeasured:
-                return
-        if self._measured:
-            self._say(f"sharded {'; and '.join(self._measured)}")
-            self._measured.clear()
+        The line waits for the first update, which is when most optimizers make their state.
+        """
+        engine, entry = optimizer._engine, self._entry(optimizer)
+        connection, group = engine.connection, engine.options.process_group
+        if engine.unsharded:
+            self.unsharded(optimizer, engine.unsharded, group)
+        elif connection is None or len(connection.channel.topology.sharing) == 1:
+            self.unsharded(optimizer, _why_alone(engine), group)
+        else:
+            if own := sum(param.requires_grad for param in engine.params.left_out()):
+                self._left(f"{self._name(optimizer)} has {_outside(own)}")
+            rest = f"; it has {_outside(own)}" * bool(own)
+            if connection.stepper.steps and entry.said != rest:
+                # Only of our own do we know that all ranks are here, and only the first time.
+                jointly = isinstance(optimizer, InPlace) and entry.said is None
+                entry.said = rest
+                line = f"sharded {self._name(optimizer)} {_measure(engine, jointly)}{rest}"
+                if not isinstance(optimizer, InPlace):
+                    line += "; the script shards it itself, with its own options"
+                add_note(self._notes, "sharded", self._name(optimizer))
+                self._say(line, group)
 
-    def stays_plain(self, name: str, reason: str, group: dist.ProcessGroup) -> None:
-        if group.rank() == 0:
-            warnings.warn(f"zero1_optim leaves {name} unsharded: {reason}", stacklevel=2)
+    def unsharded(
+        self, optimizer: Optimizer, reason: str, group: dist.ProcessGroup | None = None
+    ) -> None:
+        entry = self._entry(optimizer)
+        line = f"left {self._name(optimizer)} unsharded: {with_flags(reason)}"
+        if entry.said != reason:
+            entry.said = reason
+            self._say(line, group)
+            self._left(line)
 
-    def nothing(self, reason: str) -> None:
-        if not self._anything:
-            self._anything = True
-            self._say(f"sharded nothing so far: {reason}")
+    def restart(self, optimizer: Optimizer) -> None:
+        """It is about to be sharded, after a line that said otherwise."""
+        if (entry := self._entry(optimizer)).said:
+            entry.said = None
 
-    def _say(self, text: str) -> None:
-        if is_first_rank():
+    def wrapper(self, optimizer: Optimizer, inner: list[Optimizer]) -> None:
+        if (entry := self._entry(optimizer)).said is None:
+            entry.said = ""
+            names = " and ".join(map(class_name, inner))
+            rest = "any state of its own stays whole"
+            self._say(f"{self._name(optimizer)} passes its work to {names}; {rest}", None)
+
+    def waiting(self, optimizer: Optimizer, reason: str) -> None:
+        """For the supervisor to say, if the job ends before there is a line."""
+        add_note(self._notes, "waiting", f"left {self._name(optimizer)} unsharded: {reason}")
+
+    def _left(self, line: str) -> None:
+        if line not in self._noted:
+            self._noted.add(line)
+            add_note(self._notes, "unsharded", line)
+        if self._require:  # not an Exception, which a script might take for a bad batch
+            raise SystemExit(f"zero1_optim: --require failed: {line}")
+
+    def _entry(self, optimizer: Optimizer) -> _Entry:
+        return self._entries.setdefault(optimizer, _Entry(""))
+
+    def _name(self, optimizer: Optimizer) -> str:
+        return class_name(optimizer) + self._entry(optimizer).place
+
+    def _say(self, text: str, group: dist.ProcessGroup | None) -> None:
+        if is_first_rank() if group is None else group.rank() == 0:
             print(f"zero1_optim: {text}", file=sys.stderr, flush=True)
-            if self._unreported:
-                Path(self._unreported).unlink(missing_ok=True)
 
 
-def _measure(engine: Engine) -> str:
-    held, channel = [state_bytes(engine)], engine.channel
-    if channel is not None:
-        everyone = channel.gate.share(held[0], "the sizes of the optimizer's state")
+def _outside(count: int) -> str:
+    tensors = "1 tensor" if count == 1 else f"{count} tensors"
+    return f"{tensors} outside DistributedDataParallel, whose state stays whole on every rank"
+
+
+def _why_alone(engine: Engine) -> str:
+    reason = "there is only one rank" if engine.connection is None else "each shard is one rank's"
+    return reason + ", whose state is in host memory" * _is_offloaded(engine)
+
+
+def _is_offloaded(engine: Engine) -> bool:
+    return engine.options.offload_state and not engine.params.on_cpu
+
+
+def _measure(engine: Engine, jointly: bool) -> str:
+    channel, parts = engine.channel, engine.local.shard.parts
+    assert channel is not None
+    values = (v for param in engine.params.tensors for v in parts.get(param, {}).values())
+    mine = sum(v.nbytes for v in values if type(v) is Tensor and not v.is_sparse)
+    place = " in host memory" * _is_offloaded(engine)
+    saving = f"this one keeps {show_bytes(mine)} of state{place}"
+    if jointly:
+        everyone = channel.gate.share(mine, "the sizes of the optimizer's state")
         held = [everyone[rank] for rank in channel.topology.sharing]
+        saving = (
+            f"each keeps {show_bytes(max(held))} of its {show_bytes(sum(held))} of state{place} "
+            f"and saves {show_bytes(sum(held) - max(held))}"
+            if any(held)
+            else "it has no state to divide"
+        )
     count = sum(param.numel() for param in engine.params.tensors if param.requires_grad)
-    place = " in host memory" * (engine.options.offload_state and not engine.params.on_cpu)
-    saving = (
-        f"each keeps {show_bytes(max(held))} of its {show_bytes(sum(held))} of state{place} and "
-        f"saves {show_bytes(sum(held) - max(held))}"
-    )
     return (
-        f"{engine.inner_class.name} ({count:,} parameters) over {len(held)} "
-        f"rank{'s' * (len(held) > 1)}: {saving if any(held) else 'it has no state to divide'} "
-        f"(grad_sync: {engine.averager.describe()})"
+        f"({count:,} parameters) over {len(channel.topology.sharing)} ranks: {saving} "
+        f"(gradients: {engine.averager.describe()})"
     )

@@ -1,7 +1,8 @@
 """Notices a script's optimizers and DDP wrappers, and shards each optimizer that a wrapper covers.
 
 Either may be built first, and state may be loaded after both. So the moment is the wrapper's first
-forward pass with gradients, which all ranks reach, and which comes before the memory peak.
+forward pass with gradients, which all ranks reach, and which comes before the memory peak. It is
+earlier if a framework resumes, and with no wrapper it is the first step.
 """
 
 import functools
@@ -9,27 +10,35 @@ import gc
 import sys
 import traceback
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .. import _torch
+from .. import _torch, resume
 from ..flags import read_options
+from ..layout.notice import notify_plain
 from ..layout.parameters import listed
 from ..optimizer import ShardedOptimizer
 from . import vote
 from .in_place import InPlace, shard_for_script
 from .obstacles import obstacle, sharded_already, wrapped_by
-from .report import Report
+from .report import Report, with_flags
 from .wide_state import WideState
 
 _ATTEMPTS = 3
+_SHARDS_ITSELF = "its code, or that of a wrapper around it, divides the work among the ranks"
+_UNWRAPPED = (
+    "no DistributedDataParallel wrapper covers its parameters (a single process, FSDP and "
+    "DeepSpeed are left alone; for a script that all-reduces by hand, see docs/run.rst)"
+)
+_NOT_CALLED = "the ranks have not all called its DistributedDataParallel wrapper before a step"
 _OUR_BUILDERS = (
     "zero1_optim.update.",
     "zero1_optim.memory.",
@@ -44,12 +53,27 @@ class _Plain:
 
     reason: str | None = None  # why it never will be
     attempts: int = 0
+    steps: int = 0
+    stepping: bool = False
     # One attempt between two steps keeps the ranks' votes in line, whatever passes one runs alone.
     due: bool = True
 
 
-def start(flags: dict[str, Any], unreported: str | None) -> None:
-    watcher = Watcher(read_options(flags), Report(unreported))
+class Observer(Protocol):
+    """Takes the script's steps for it."""
+
+    shards: bool  # if not, all optimizers stay plain
+
+    def step(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kw: Any) -> Any: ...
+
+
+def start(
+    flags: dict[str, Any],
+    notes: str | None = None,
+    require: bool = False,
+    observer: Observer | None = None,
+) -> None:
+    watcher = Watcher(read_options(flags), Report(notes, require), observer)
     _torch.on_new_optimizer(watcher.notice_optimizer)
     nn.modules.module.register_module_module_registration_hook(watcher.notice_module)
     _add_to_later_joins(watcher.sharded)
@@ -57,8 +81,9 @@ def start(flags: dict[str, Any], unreported: str | None) -> None:
 
 
 class Watcher:
-    def __init__(self, options: dict[str, Any], report: Report) -> None:
-        self._options, self._report = options, report
+    def __init__(self, options: dict[str, Any], report: Report, observer: Observer | None) -> None:
+        self._options, self._report, self._observer = options, report, observer
+        self._shards = observer is None or observer.shards
         # These are in the order of building, which is the same on every rank.
         self._plain: weakref.WeakKeyDictionary[Optimizer, _Plain] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, dict[int, str]]
@@ -66,8 +91,11 @@ class Watcher:
         self.sharded: weakref.WeakKeyDictionary[Optimizer, list[weakref.ref[nn.Module]]]
         self.sharded = weakref.WeakKeyDictionary()
         self._wide_state = WideState()
-        if "master_dtype" in options:
+        if self._shards:
+            resume.install()
+        if self._shards and "master_dtype" in options:
             self._wide_state.watch_loads(self._may_be_sharded)
+        self._follow_sharded_steps()
 
     def _may_be_sharded(self, optimizer: Optimizer) -> bool:
         known = self._plain.get(optimizer) if type(optimizer).__hash__ is not None else None
@@ -77,13 +105,15 @@ class Watcher:
 
     def notice_optimizer(self, optimizer: Optimizer) -> None:
         frames = traceback.walk_stack(sys._getframe())
-        if isinstance(optimizer, ShardedOptimizer):
-            self._report.nothing("the script builds a ShardedOptimizer itself")
-        elif any(f.f_globals.get("__name__", "").startswith(_OUR_BUILDERS) for f, _ in frames):
+        if type(optimizer).__hash__ is None:
             return
-        elif type(optimizer).__hash__ is not None:
-            self._plain.setdefault(optimizer, _Plain())
+        if isinstance(optimizer, ShardedOptimizer):
+            self._report.built(optimizer)
+        elif not any(f.f_globals.get("__name__", "").startswith(_OUR_BUILDERS) for f, _ in frames):
+            self._plain.setdefault(optimizer, _Plain(None if self._shards else "as asked"))
+            self._report.built(optimizer)
             self._divert_step(type(optimizer))
+            self._divert_load(type(optimizer))
 
     @_torch.only_inline  # a forward pass may make modules
     def notice_module(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -99,19 +129,77 @@ class Watcher:
 
         @functools.wraps(plain_step)
         def step(optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
-            compiling = torch.compiler.is_compiling()
-            known = None if compiling else self._before_step(optimizer, [*args, *kw.values()])
+            unseen = torch.compiler.is_compiling() and self._observer is None
+            known = None if unseen else self._before_step(optimizer, [*args, *kw.values()])
             # Not where a subclass's step has come here through super().
             if isinstance(optimizer, InPlace) and optimizer._base_cls.step is step:
                 return InPlace.step(optimizer, *args, **kw)
-            try:
+            if known is None:
                 return plain_step(optimizer, *args, **kw)
+            known.stepping = True
+            try:
+                return self._take_step(optimizer, plain_step, args, kw)
             finally:
-                if known is not None:
-                    self._after_plain_step(optimizer, known)
+                known.stepping, known.due = False, True
 
         vars(step).update(vars(plain_step), diverted=True)  # `bare_step` must skip both wrappers
         cls.step = step  # type: ignore[assignment,method-assign]
+
+    def _divert_load(self, cls: type[Optimizer]) -> None:
+        owner: Any = next(base for base in cls.__mro__ if "load_state_dict" in vars(base))
+        plain_load = owner.load_state_dict
+        if hasattr(plain_load, "diverted"):
+            return
+
+        @functools.wraps(plain_load)
+        def load_state_dict(optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
+            if self._may_be_sharded(optimizer) and resume.is_mapped([*args, kw]):
+                self._attempt_if_due(optimizer)
+                if isinstance(optimizer, InPlace):
+                    return optimizer.load_state_dict(*args, **kw)
+            return plain_load(optimizer, *args, **kw)
+
+        vars(load_state_dict)["diverted"] = True
+        owner.load_state_dict = load_state_dict
+
+    def _follow_sharded_steps(self) -> None:
+        sharded_step = ShardedOptimizer.step
+
+        @_torch.never_compile
+        def step(optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
+            return self._take_step(optimizer, sharded_step, args, kw)
+
+        functools.update_wrapper(step, sharded_step)
+        ShardedOptimizer.step = step  # type: ignore[assignment,method-assign]
+
+    def _take_step(self, optimizer: Optimizer, step: Any, args: Any, kw: Any) -> Any:
+        def reported(*args: Any, **kw: Any) -> Any:
+            result = step(optimizer, *args, **kw)
+            if self._shards and type(optimizer).__hash__ is not None:
+                self._report_step(optimizer)
+            return result
+
+        if self._observer is None or wrapped_by(optimizer):
+            return reported(*args, **kw)
+        return self._observer.step(optimizer, reported, args, kw)
+
+    def _report_step(self, optimizer: Optimizer) -> None:
+        if isinstance(optimizer, ShardedOptimizer):
+            return self._report.check(optimizer)
+        known = self._plain[optimizer]
+        known.steps += 1
+        if known.steps == 1 and sharded_already(optimizer, list(self._plain)):
+            known.reason = _SHARDS_ITSELF
+        if known.reason:
+            self._report.unsharded(optimizer, known.reason)
+        elif inner := wrapped_by(optimizer):
+            self._report.wrapper(optimizer, inner)
+        elif self._group(optimizer) is None:
+            self._report.unsharded(optimizer, _UNWRAPPED)
+        elif known.steps < _ATTEMPTS:
+            self._report.waiting(optimizer, _NOT_CALLED)
+        else:
+            self._report.unsharded(optimizer, _NOT_CALLED)
 
     # The moments to shard at.
 
@@ -122,15 +210,14 @@ class Watcher:
             for optimizer in self._due(wrapper):
                 self._attempt(optimizer)
 
+    @_torch.never_compile
     def _before_step(self, optimizer: Optimizer, arguments: list[Any]) -> _Plain | None:
         """Lightning runs the forward pass in a closure, when the plain step is under way."""
-        known = self._plain.get(optimizer)
-        if known is None:
+        known = self._plain.get(optimizer) if type(optimizer).__hash__ is not None else None
+        if known is None or known.stepping:
             return None
-        if known.due and not known.reason and any(map(callable, arguments)):
-            if self._covering(optimizer):
-                gc.collect()
-                self._attempt(optimizer)
+        if any(map(callable, arguments)) or self._averages_by_hand(optimizer):
+            self._attempt_if_due(optimizer)
         known.due = False
         if optimizer in self._plain:
             self._wide_state.narrow(optimizer)
@@ -142,17 +229,6 @@ class Watcher:
         self._plain[optimizer] = _Plain()
         if self._covering(optimizer):
             self._attempt(optimizer)
-
-    def _after_plain_step(self, optimizer: Optimizer, known: _Plain) -> None:
-        known.due = True
-        name = type(optimizer).__name__
-        if known.reason:
-            self._report.nothing(f"{name} stays plain, as {known.reason}")
-        elif not self._covering(optimizer):
-            self._report.nothing(
-                f"no DistributedDataParallel wrapper covers the parameters of {name} (a single "
-                "process, FSDP and DeepSpeed are left alone)"
-            )
 
     def _due(self, wrapper: DistributedDataParallel) -> list[Optimizer]:
         return [
@@ -167,6 +243,16 @@ class Watcher:
         ids = list(map(id, listed(optimizer.param_groups)))
         return [w for w in list(self._wrappers) if not self._names(w).keys().isdisjoint(ids)]
 
+    def _averages_by_hand(self, optimizer: Optimizer) -> bool:
+        """The user says so. The optimizer's steps check that the ranks are replicas."""
+        external = self._options.get("grad_sync") == "external" and dist.is_initialized()
+        return external and not wrapped_by(optimizer) and not self._covering(optimizer)
+
+    def _group(self, optimizer: Optimizer) -> dist.ProcessGroup | None:
+        if wrappers := self._covering(optimizer):
+            return wrappers[0].process_group
+        return dist.group.WORLD if self._averages_by_hand(optimizer) else None
+
     def _names(self, wrapper: DistributedDataParallel) -> dict[int, str]:
         """Of the parameters that it keeps equal on all ranks, by id()."""
         names = self._wrappers[wrapper]
@@ -178,27 +264,36 @@ class Watcher:
 
     # Sharding.
 
+    def _attempt_if_due(self, optimizer: Optimizer) -> None:
+        known = self._plain[optimizer]
+        if known.due and not known.reason and self._group(optimizer) is not None:
+            gc.collect()
+            self._attempt(optimizer)
+
     def _attempt(self, optimizer: Optimizer) -> None:
-        known, name = self._plain[optimizer], type(optimizer).__name__
-        wrappers = self._covering(optimizer)
-        group = wrappers[0].process_group
+        known, group = self._plain[optimizer], self._group(optimizer)
+        assert group is not None
         known.due, known.attempts = False, known.attempts + 1
         if sharded_already(optimizer, list(self._plain)):
-            known.reason = "it is sharded already"
+            known.reason = _SHARDS_ITSELF
         elif group.size() == 1 and not self._options.keys() & {"offload_state", "master_dtype"}:
             known.reason = "there is only one rank"
         else:
-            known.reason = self._shard(optimizer, wrappers, last=known.attempts == _ATTEMPTS)
+            known.reason = self._shard(optimizer, group, last=known.attempts == _ATTEMPTS)
             if known.reason:
-                self._report.stays_plain(name, known.reason, group)
+                notify_plain(type(optimizer).__name__, with_flags(known.reason))
+        if known.reason:
+            self._report.unsharded(optimizer, known.reason, group)
+        elif isinstance(optimizer, InPlace):
+            self._report.restart(optimizer)
+            self._report.check(optimizer)
 
-    def _shard(
-        self, optimizer: Optimizer, wrappers: list[DistributedDataParallel], last: bool
-    ) -> str | None:
+    def _shard(self, optimizer: Optimizer, group: dist.ProcessGroup, last: bool) -> str | None:
         """Returns why it never can, which all ranks agree on."""
-        group = wrappers[0].process_group
+        wrappers, tensors = self._covering(optimizer), listed(optimizer.param_groups)
         names = {key: name for w in wrappers for key, name in self._names(w).items()}
-        params = [names[id(p)] for p in listed(optimizer.param_groups) if id(p) in names]
+        params = [names[id(p)] for p in tensors if id(p) in names]
+        params = params or [str(tuple(tensor.shape)) for tensor in tensors]
         objection = obstacle(wrappers)
         outcome = vote.vote(group, type(optimizer).__name__, params, objection)
         if outcome == vote.LATE:
@@ -207,16 +302,14 @@ class Watcher:
         if outcome != vote.YES:
             return outcome
         options = dict(self._options)
-        if group is not torch.distributed.group.WORLD:
+        if group is not dist.group.WORLD:
             options["process_group"] = group
         try:
-            shard_for_script(optimizer, options, self._report.stepped, self._after_reset)
+            shard_for_script(optimizer, options, self._after_reset)
         except Exception as error:  # the script works without us, so it must go on
             return str(error) or type(error).__name__
         del self._plain[optimizer]
         self.sharded[optimizer] = list(map(weakref.ref, wrappers))
-        assert isinstance(optimizer, InPlace)
-        self._report.sharded(optimizer)
         return None
 
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 # What every optimizer has, what ours adds, and what GradScaler sets for one step.
 _NOT_THE_CLASSES = {
     *vars(Optimizer([{"params": []}], {})),
-    *("_engine", "_join_config", "_after_step", "_shard_again", "grad_scale", "found_inf"),
+    *("_engine", "_join_config", "_shard_again", "grad_scale", "found_inf"),
 }
 _KEPT = "_attributes_of_the_shard"
 

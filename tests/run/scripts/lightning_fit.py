@@ -1,8 +1,10 @@
+import importlib
 import os
 
-import lightning as L
 import record
 import torch
+
+L = importlib.import_module(os.environ.get("LIGHTNING", "lightning.pytorch"))
 
 
 class Module(L.LightningModule):
@@ -17,7 +19,7 @@ class Module(L.LightningModule):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.05, eps=0.1)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
-    def on_before_optimizer_step(self, optimizer):
+    def on_before_optimizer_step(self, optimizer, *index):
         record.note_norm(torch.nn.utils.get_total_norm([p.grad for p in self.parameters()]))
 
     def on_train_batch_end(self, outputs, inputs, index):
@@ -25,7 +27,9 @@ class Module(L.LightningModule):
             record.note_step()
 
     def on_train_end(self):
-        state = self.optimizers().state_dict()["state"]  # through Lightning's proxy
+        # Lightning 1.9's proxy keeps the state from before a resume, with the plain optimizer too.
+        proxy = not (record.RESUME and L.__version__.startswith("1."))
+        state = self.optimizers(use_pl_optimizer=proxy).state_dict()["state"]
         assert [s["exp_avg"].shape for s in state.values()] == [p.shape for p in self.parameters()]
         record.finish(self, self.optimizers())
 
@@ -42,7 +46,7 @@ if __name__ == "__main__":
         gradient_clip_val=0.05,
         logger=False,
         enable_progress_bar=False,
-        callbacks=L.pytorch.callbacks.ModelCheckpoint(record.OUT, "{epoch}", save_top_k=-1),
+        callbacks=L.callbacks.ModelCheckpoint(str(record.OUT), "{epoch}", save_top_k=-1),
     )
     loader = torch.utils.data.DataLoader(record.DATA, batch_size=4 // accumulation)
     trainer.fit(Module(), loader, ckpt_path=record.RESUME and record.RESUME / "epoch=0.ckpt")

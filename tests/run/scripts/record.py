@@ -37,7 +37,9 @@ def note_step():
 
 def finish(model, optimizer):
     params = list(model.parameters())
-    held = sum(state["exp_avg"].numel() for state in optimizer.local_state().values() if state)
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # the framework's wrapper
+    states = optimizer.local_state() if hasattr(optimizer, "local_state") else optimizer.state
+    held = sum(state["exp_avg"].numel() for state in states.values() if state)
     result = {
         "weights": [param.detach() for param in params],
         "state": held / sum(param.numel() for param in params),
