@@ -32,7 +32,7 @@ from zero1_optim import ShardedAdamW, ShardedOptimizer, sharded
 
 # For each grad_sync that is tested, who must then do the averaging.
 MODES = {
-    "auto": "external, by DistributedDataParallel",
+    "external": "external",
     "reduce_scatter": "reduce_scatter, in place of DistributedDataParallel",
 }
 
