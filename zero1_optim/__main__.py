@@ -1,10 +1,11 @@
-"""``python -m zero1_optim``: picks the subcommand."""
+"""``zero1-optim`` and ``python -m zero1_optim``: picks the subcommand."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
 from .checkpoint import export as export_command
+from .compare import command as compare_command
 from .demo import command as demo_command
 from .memory import command as estimate_command
 from .run import command as run_command
@@ -14,11 +15,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     commands = {
         "run": run_command,
+        "compare": compare_command,
         "demo": demo_command,
         "estimate": estimate_command,
         "export": export_command,
     }
-    parser = argparse.ArgumentParser(prog="python -m zero1_optim")
+    by_script = sys.argv[0].endswith("zero1-optim")
+    parser = argparse.ArgumentParser(prog="zero1-optim" if by_script else "python -m zero1_optim")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in commands.items():
         summary = command.SUMMARY
