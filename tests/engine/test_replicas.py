@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.engine.test_unsharded import compare_ranks
-from tests.harness import cpu_only, ranks
+from tests.harness import SIMULATED, cpu_only, ranks
 from tests.reference import ADAMW, SGD, Job, batch, compare, generator, mlp, rank, train
 
 pytestmark = pytest.mark.filterwarnings("error::zero1_optim.NotShardedWarning")
@@ -70,6 +70,16 @@ def test_small_differences_end_the_sharding():
 
     for edit, notice in ((numpy_rate, "lr of group 0"), (one_element, "other values")):
         compare_ranks(lambda job: (train(job, 2), edit(job), train(job, 2)), notice)  # noqa: B023
+
+
+@ranks(2, backend=SIMULATED)
+def test_on_a_device_the_edit_of_one_element_is_an_error_within_two_steps():
+    job = Job(True, mlp, True, {"bucket_cap_mb": 0.002})
+    job.opt = job.optimizer(job.module.parameters(), **SGD())
+    train(job, 3)
+    job.module[2].weight.data[11, 12] += rank()
+    with pytest.raises(RuntimeError, match=r"2\.weight\) was written differently"):
+        train(job, 2)
 
 
 @ranks(2)

@@ -36,9 +36,15 @@ def test_the_table_of_the_zero_paper(world_size, gigabytes):
     assert estimate.unsharded.total_bytes / 1e9 == pytest.approx(120)
 
 
-@pytest.mark.parametrize("world_size, mib", [(16, 25), (64, 64), (1024, 256)])
-def test_the_default_bucket_grows_with_the_ranks(world_size, mib):
-    assert estimate_memory("7.5B", world_size=world_size, **MIXED).staging_bytes == 5 * mib << 20
+@pytest.mark.parametrize(
+    "count, world_size, mib", [("125M", 16, 25), ("125M", 64, 64), ("1B", 8, 79), ("7.5B", 8, 256)]
+)
+def test_the_default_bucket_grows_with_the_ranks_and_the_model(count, world_size, mib):
+    default, given = (
+        estimate_memory(count, world_size=world_size, bucket_cap_mb=cap, **MIXED)
+        for cap in (None, mib)
+    )
+    assert default == given
 
 
 def storage_bytes():
@@ -208,7 +214,7 @@ def test_a_cast_model_on_meta_agrees_with_its_count_and_is_left_alone():
     count = sum(p.numel() for p in model.parameters())
     real, counted = (estimate_memory(x, world_size=1024, **MIXED) for x in (groups, count))
     assert resting_bytes(real) == pytest.approx(resting_bytes(counted), rel=1e-4)
-    assert real.staging_bytes == counted.staging_bytes + 2 * (2 * 4096**2)
+    assert real.staging_bytes == counted.staging_bytes  # the step's, and not the gradients'
     assert list(groups[0]) == ["params"] and groups[0]["params"][0][1].dtype == torch.float32
 
 
@@ -282,7 +288,7 @@ def test_command_line(capsys):
     output = " ".join(capsys.readouterr().out.split())
     assert "7,500,000,000 bf16 parameters" in output and "Activations are not included" in output
     assert "gradients 234.38 MB 15.00 GB optimizer state 1.41 GB 90.00 GB" in output
-    assert re.search(r"communicator 1\.00 GB 0 B total 17\.98 GB 120\.00 GB", output)
+    assert re.search(r"communicator 1\.00 GB 0 B total 18\.51 GB 120\.00 GB", output)
     assert "communicator is an allowance" in output
 
     with pytest.raises(SystemExit, match="2"):

@@ -11,7 +11,7 @@ anything but an error.
 import bisect
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -52,9 +52,21 @@ class Replicas:
         self._steps, self._some_whole = 0, False
         self._started: list[tuple[Callable[[], Tensor], Callable[[int], str]]] = []
         self._verdicts: deque[tuple[Tensor, Callable[[int], str]]] = deque()
+        self._unmeasured: set[int] = set()  # the parameters whose norm this step has yet to take
+        self._norms: list[tuple[int, Tensor]] = []
         self._views: tuple[object, list[Tensor]] = None, []
 
+    def measure(self, numbers: Iterable[int]) -> None:
+        """Before some parameters are updated. All but the first hide behind the all-gather."""
+        if due := sorted(self._unmeasured.intersection(numbers)):
+            self._unmeasured.difference_update(due)
+            self._norms += self._weight_norms(due)
+
     def note_step(self) -> None:
+        norms, self._norms, self._unmeasured = self._norms, [], set()
+        for device in dict.fromkeys(self._params.devices) if norms else ():
+            if here := [pair for pair in norms if self._params.devices[pair[0]] == device]:
+                self._started.append(self._compare_on(device, here, []))
         self._versions = list(map(_torch.version, self._params.tensors))
         self._steps += 1
 
@@ -94,7 +106,9 @@ class Replicas:
         forms.append([sum(isinstance(factor, Tensor) for factor in distinct.values())])
         weights = 0
         if params.on_cpu:
-            weights = digest(_raw([values for _, values in self._weight_marks(gradients.stepping)]))
+            weights = digest(
+                _raw([values for _, values in self._weight_marks(gradients.stepping, True)])
+            )
             forms.append([digest(_raw([sample(_dense(g)) for g in gradients.wholes.values()]))])
         groups = agreement.show_hyperparameters(params, self._inner_class)
         present, rates = bytes(gradients.stepping), [sorted(group.items()) for group in groups]
@@ -152,8 +166,10 @@ class Replicas:
         params, found = self._params, None
         rows = self._rows(gradients, by_norm=wait or not agreed.gradients, whole=agreed.gradients)
         stepping = [] if wait or params.on_cpu else gradients.stepping
-        weights = self._weight_marks(stepping)
         waits = wait or params.on_cpu or not self._steps
+        weights = self._weight_marks(stepping, with_norms=waits)
+        if not waits:
+            self._unmeasured = set(itertools.compress(itertools.count(), stepping))
         for device in dict.fromkeys(params.devices):
             exact = [pair for pair in weights if params.devices[pair[0]] == device]
             rough = [pair for pair in rows if params.devices[pair[0]] == device]
@@ -228,10 +244,14 @@ class Replicas:
 
         return judge, describe
 
-    def _weight_marks(self, stepping: list[bool]) -> list[tuple[int, Tensor]]:
+    def _weight_marks(self, stepping: list[bool], with_norms: bool) -> list[tuple[int, Tensor]]:
         """A norm notices the edit of one row, and a sample that of signs or of the order."""
         numbers = list(itertools.compress(itertools.count(), stepping))
         marks = list(zip(numbers, self._weight_samples(stepping)))
+        return marks + self._weight_norms(numbers) if with_norms else marks
+
+    def _weight_norms(self, numbers: list[int]) -> list[tuple[int, Tensor]]:
+        marks: list[tuple[int, Tensor]] = []
         kinds: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
         for number in numbers:
             kinds[self._params.devices[number], self._params.dtypes[number]].append(number)

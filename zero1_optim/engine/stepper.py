@@ -211,12 +211,18 @@ class Stepper:
             return contextlib.nullcontext()
         return own_draws(self._channel, self._layout.params.devices, self.steps, inner_class.draws)
 
+    def _measured(self, wave: list[Bucket]) -> list[Bucket]:
+        self._replicas.measure(span.param for bucket in wave for span in bucket.spans)
+        return wave
+
     def _update_and_send(self, gradients: Source, gather: Gather, overlap: bool) -> None:
         """Each wave's all-gather runs while the next is updated."""
         layout, updater = self._layout, self._local.updater
         assert updater is not None
+        if not updater.inner_class.elementwise:  # all is updated at once
+            self._replicas.measure(range(len(layout.params)))
         updater.begin(gradients, gather)
-        waves = _waves(layout, self._reducer.order, gradients.stepping)
+        waves = map(self._measured, _waves(layout, self._reducer.order, gradients.stepping))
         for wave in updater.update_all(waves, gradients, gather):
             # With overlap, a layer should not wait for the rest of its wave.
             alone = overlap or layout.traits.ordered
