@@ -13,6 +13,9 @@ call that. It returns the controls:
     Each starts late, so a buffer that is read or reused before ``wait()`` gives a wrong result.
 ``lock_driver_while_waiting(on)``
     A thread inside ``wait()`` blocks other threads' copies to the host, as CUDA can.
+``hang_like_nccl()``
+    From then on a collective that loses a peer ends only when its communicator is aborted, and
+    ``synchronize()`` and ``abort()`` wait for the collectives of all communicators.
 ``start_dry_run()``, ``mark(name, key=0)``, ``take_trace()``
     For models of any size. From then on a block of over 64 KiB, on the device or the host, has
     addresses but no values, and reads as zeros. Kernels and collectives that would touch one do
