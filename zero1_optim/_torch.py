@@ -609,6 +609,18 @@ def shut_down(backend: Any) -> None:
         method()
 
 
+def abort(backend: Any) -> None:
+    """Ends its collectives, if it can. The binding lets other threads run meanwhile."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        getattr(backend, "wrapped_pg", backend).abort()
+
+
+def backends_on(kinds: set[str]) -> list[Any]:
+    """What the process's groups use for some kinds of device."""
+    groups = list(dist.distributed_c10d._world.pg_map)
+    return [g._get_backend(d) for g in groups for d in g._device_types if d.type in kinds]
+
+
 def single_tensor_collectives(backend: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """A backend's reduce-scatter and all-gather, under the names that this torch gives them."""
     return (

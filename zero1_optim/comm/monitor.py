@@ -45,6 +45,7 @@ class Monitor:
 
     def __init__(self, link: Link, rpc: Rpc, group: dist.ProcessGroup) -> None:
         self.failure: str | None = None
+        self.raised = False  # whether the failure has become an error on this rank
         self.timeouts: dict[int, float] = {}  # of each member, in seconds
         self.following = False  # under Join, this rank has run out of inputs
         self.ranks = dist.get_process_group_ranks(group)  # messages use the global ranks
@@ -58,7 +59,7 @@ class Monitor:
         self._overdue: float | None = None  # once some rank's time is up, when all must give up
         rpc.handlers.update(ping=self._on_ping, status=self._on_status, failure=self._on_failure)
         rpc.handlers["overdue"] = self._on_overdue
-        link.on_lost = lambda peer: self.fail(self._explain_loss(peer, "the passing of a message"))
+        link.on_lost = lambda peer: self.report(self.explain_loss(peer, "the passing of a message"))
         rpc.services["status"] = lambda sender: contextlib.nullcontext(self.status(sender))
 
     @property
@@ -97,13 +98,18 @@ class Monitor:
 
     def check(self) -> None:
         if self.failure is not None:
-            raise RuntimeError(self.failure)
+            raise self.fail(self.failure)
 
-    def fail(self, message: str) -> RuntimeError:
-        """Stops the job on every rank. Returns the error to raise here."""
+    def report(self, message: str) -> None:
+        """Stops the job on every rank, at its next wait."""
         if self.failure is None:
             self.failure = message
             self._rpc.notify(self._link.neighbours, "failure", message=message[:1200])
+
+    def fail(self, message: str) -> RuntimeError:
+        """Likewise, and returns the error to raise here."""
+        self.report(message)
+        self.raised = True
         return RuntimeError(self.failure)
 
     @contextlib.contextmanager
@@ -211,11 +217,11 @@ class Monitor:
 
     def _lost(self, peer: int, awaited: str) -> RuntimeError:
         time.sleep(BYSTANDER_SECONDS / 2)  # the peer may only be reacting, and about to say to what
-        error = self.fail(self._explain_loss(peer, awaited))
+        error = self.fail(self.explain_loss(peer, awaited))
         time.sleep(BYSTANDER_SECONDS / 2)
         return error
 
-    def _explain_loss(self, peer: int, awaited: str) -> str:
+    def explain_loss(self, peer: int, awaited: str) -> str:
         return (
             f"{self.name([peer])} has crashed, was killed or cannot be reached: "
             f"{self.name([self._link.rank])} lost the connection during {awaited}. "
@@ -243,9 +249,9 @@ class Monitor:
     def _explain_stall(self, awaited: str, peer: int) -> str:
         return (
             f"{self.name([peer])} began to send {awaited} to {self.name([self._link.rank])} and "
-            "has not finished. CUDA can block a whole process that waits for a collective, so on "
-            "GPUs call dist.barrier() on all ranks right after one has read state or whole "
-            "gradients, or use save_checkpoint(). Otherwise look at the network"
+            "has not finished. On GPUs, a call such as cpu() on the result of your own collective "
+            "can block the whole process; put dist.barrier() between the read and that "
+            "collective, or use save_checkpoint(). Otherwise look at the network"
         )
 
     def _explain_deadlock(self, awaited: str, peer: int, call: str) -> str:

@@ -101,7 +101,7 @@ class Rpc:
     """Carries *notices*, which get no answer, and *requests*, which a service answers."""
 
     def __init__(self, link: Link) -> None:
-        self.handlers: dict[str, Callable[..., None]] = {"request": self._answer, "stop": self.stop}
+        self.handlers: dict[str, Callable[..., Any]] = {"request": self._answer, "stop": self.stop}
         self.services: dict[str, Service] = {}  # each yields its answer, and may lock meanwhile
         self.copier = HostCopier()
         self.worker = Worker("rpc")
@@ -116,14 +116,17 @@ class Rpc:
     def start(self) -> None:
         self._responder.start()
 
-    def notify(self, peers: Iterable[int], kind: str, **fields: Any) -> None:
-        """Sends a notice without waiting for it to leave. Peers that are gone are skipped."""
-        frame = self._frame(kind, fields)
+    def notify(self, peers: Iterable[int], kind: str, **fields: Any) -> list[int]:
+        """Sends a notice without waiting for it to leave. Returns the peers that are gone."""
+        frame, gone = self._frame(kind, fields), []
         for peer in peers:
-            with contextlib.suppress(PeerLost):
+            try:
                 self._sent[peer].append(self._link.post(NOTICE_TAG, [(peer, frame)]))
+            except PeerLost:
+                gone.append(peer)
             if len(self._sent[peer]) > 64:
                 self.worker.submit(self._link.finish, self._sent[peer].popleft())
+        return gone
 
     def request(self, peer: int, service: str, **fields: Any) -> "Future[Any]":
         frame = self._frame("request", {"service": service, **fields})

@@ -30,6 +30,7 @@ from .rpc import Rpc
 from .sparse_link import SparseLink
 from .transport.communicators import Communicators
 from .transport.interface import nothing
+from .watchdog import Watchdog
 
 _OUTERMOST = ("<module>", "_run_module_as_main")  # of a script, and of python -m
 
@@ -118,7 +119,11 @@ class Team:
         self.rpc = Rpc(self.link)
         self.monitor = Monitor(self.link, self.rpc, group)
         self.gate = Gate(self.link, self.monitor, self._repair)
-        self.communicators = Communicators(self.store, self.gate, f"{group.group_name}/{number}")
+        watchdog, prefix = (
+            Watchdog(self.link, self.rpc, self.monitor),
+            f"{group.group_name}/{number}",
+        )
+        self.communicators = Communicators(self.store, self.gate, watchdog, prefix)
         self._leftovers: dict[int, Callable[[], None]] = {}
         self._drops: Counter[tuple[int, int] | None] = Counter()
         self._ended = self._all_exit = False

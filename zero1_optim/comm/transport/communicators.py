@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,21 +19,38 @@ import torch.distributed as dist
 from ... import _torch
 from ..._registry import registry
 from ..gate import Gate, digest
+from ..watchdog import Watchdog
 
 _MARGIN = timedelta(seconds=30)  # our own time-out, which says more, should come first
 _DRAIN_SECONDS = 30.0
 _AWAITED = "the creation of a communicator"
 
 
-class _Communicator(NamedTuple):
-    name: str  # begins with what a team must have in common to use it
-    backend: Any
-    abort_at_exit: multiprocessing.util.Finalize
+class _Communicator:
+    def __init__(self, name: str, backend: Any, device: torch.device, watchdog: Watchdog) -> None:
+        self.name = name  # begins with what a team must have in common to use it
+        self.backend, self.watchdog, self._device = backend, watchdog, device
+        self.abort_at_exit = multiprocessing.util.Finalize(  # after the team's
+            None, self._abort, exitpriority=5
+        )
+
+    def _abort(self) -> None:
+        """At exit the peers may be anywhere, so nothing may wait for them without a limit.
+
+        The device may lag behind the host, and a peer that goes on needs the last all-gather.
+        """
+        if self.name not in registry.parked_communicators:  # so its team has failed
+            return self.watchdog.abort_at_exit(self.backend)
+        stream = torch.get_device_module(self._device).current_stream(self._device)
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while not stream.query() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        _torch.abort(self.backend)
 
 
 class Communicators:
-    def __init__(self, store: dist.Store, gate: Gate, prefix: str) -> None:
-        self._store, self._gate, self._prefix = store, gate, prefix
+    def __init__(self, store: dist.Store, gate: Gate, watchdog: Watchdog, prefix: str) -> None:
+        self._store, self._gate, self._watchdog, self._prefix = store, gate, watchdog, prefix
         self._held: dict[str, _Communicator] = {}
         self._made = 0
 
@@ -59,17 +76,21 @@ class Communicators:
             self._held[key] = self._unpark(kind, device) or self._make(
                 kind, make, members, device, max(timeout, _torch.group_timeout(group)) + _MARGIN
             )
+            self._held[key].watchdog = self._watchdog
+        self._watchdog.watch(self._held[key].backend, device)
         return self._held[key].backend
 
     def destroy(self, wanted_here: bool) -> None:
         """Frees them, unless some rank has a use for them. All ranks call this together."""
         if self._held and not any(self._gate.union(bytes([wanted_here]), "close()")):
+            self._watchdog.stop()
             while self._held:
                 _, communicator = self._held.popitem()
                 communicator.abort_at_exit.cancel()
                 _torch.shut_down(communicator.backend)
 
     def park(self) -> None:
+        self._watchdog.stop()
         while self._held:
             _, communicator = self._held.popitem()
             registry.parked_communicators[communicator.name] = communicator
@@ -97,23 +118,7 @@ class Communicators:
             dist.PrefixStore(f"{name}/{members[0]}", self._store), members, timeout, name
         )
         _warm_up(backend, device)
-        at_exit = multiprocessing.util.Finalize(  # after the team's
-            None, _abort, (kind + name, backend, device), exitpriority=5
-        )
-        return _Communicator(kind + name, backend, at_exit)
-
-
-def _abort(name: str, backend: Any, device: torch.device) -> None:
-    """At exit the peers may be anywhere, so nothing may wait for them without a limit.
-
-    The device may lag behind the host, and a peer that goes on needs the last all-gather.
-    """
-    if name in registry.parked_communicators:  # so its team has ended without a failure
-        stream = torch.get_device_module(device).current_stream(device)
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        while not stream.query() and time.monotonic() < deadline:
-            time.sleep(0.01)
-    getattr(backend, "abort", lambda: None)()
+        return _Communicator(kind + name, backend, device, self._watchdog)
 
 
 def _fall_back(group: dist.ProcessGroup, device: torch.device, whole: bool) -> Any:
