@@ -47,7 +47,7 @@ class Registry:
         self.unconnected: list[Engine] = []  # oldest first, which is the same on every rank
         self.connect_hook: RemovableHandle | None = None  # connects them before a forward pass
 
-        self.joining: dict[Team, Any] = {}  # each with its follower, once this rank has run out
+        self.joining: dict[Team, Any] = {}  # those that are inside Join, each with its session
         # By id(), each hidden parameter with its data, and what waits for that.
         self.arriving: dict[int, tuple[Tensor, Tensor, Callable[[], None]]] = {}
         self.guard: Any = None  # keeps its kernels registered

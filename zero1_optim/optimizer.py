@@ -372,7 +372,7 @@ class ShardedOptimizer(Optimizer):
 
     @_torch.never_compile
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return FollowHook(self, self._engine, kwargs.get("divide_by_initial_world_size", True))
+        return FollowHook(self._engine, kwargs.get("divide_by_initial_world_size", True))
 
     @property
     def join_device(self) -> torch.device:

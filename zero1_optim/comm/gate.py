@@ -45,6 +45,7 @@ class Point(enum.Enum):
     AVERAGE = "the construction of a WeightAverage"
     SWAP = "WeightAverage.swapped()"
     SWAP_END = "the end of WeightAverage.swapped()"
+    JOIN_TURN = "the next iteration under Join"
     JOIN_END = "the end of Join"
     CLOSE = "close()"
     EXIT = "the exit of the process"

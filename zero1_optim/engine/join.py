@@ -2,17 +2,27 @@
 
 Join calls a hook once for each iteration of the other ranks, but does not say how many backward
 passes and steps an iteration has. So a thread follows whatever they do at the gate.
+
+Note [Turns under Join]
+    On a rank that has run out, the main thread launches Join's and DDP's collectives, and the
+    follower launches ours. On an accelerator they must keep the order of the other ranks: see Note
+    [Launch order]. So those meet at `Point.JOIN_TURN` before each of Join's counts and each forward
+    pass of a wrapper. That meeting lets the main thread launch what belongs to it, and the follower
+    launches only while the main thread waits for the next.
 """
 
+import concurrent.futures
 import contextlib
 import copy
-import weakref
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.distributed.algorithms.join import Join, JoinHook
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
 from .._registry import registry
@@ -89,51 +99,118 @@ def _find_leader(channel: Channel) -> int:
 
 
 class FollowHook(JoinHook):
-    def __init__(self, joinable: Any, engine: "Engine", divide_by_all: bool) -> None:
+    def __init__(self, engine: "Engine", divide_by_all: bool) -> None:
         engine.prepare()
-        self._joinable, self._engine = weakref.ref(joinable), engine
-        self._team = engine.channel.team if engine.channel else None
-        if self._team is not None and engine.averager.reducer is not None:
-            registry.joining[self._team] = None
-            engine.averager.reducer.divide_by_all = divide_by_all
-            engine.notify_join = self._notify
+        self.engine, self.divide_by_all = engine, divide_by_all
+        self.team = engine.channel.team if engine.channel else None
+        if "join" not in registry.watching:
+            registry.watching.add("join")
+            _torch.around_join(_inside, _before_count, _before_wrapper)
 
     @_torch.never_compile
     def main_hook(self) -> None:
-        team = self._team
-        if team is None:
-            return
-        follower = registry.joining[team]
-        if follower is None:
-            members: list[Any] = list(team.members.values())
-            for member in members:
-                member.begin_following()
-            registry.joining[team] = _Follower(team, self._engine.params.devices)
-        elif follower.future.done():
+        if (
+            self.team is not None
+            and (follower := registry.joining[self.team].follow()).future.done()
+        ):
             follower.future.result()
 
     @_torch.never_compile
     def post_hook(self, is_last_joiner: bool) -> None:
-        engine = self._engine
-        engine.notify_join = lambda: None
-        if engine.averager.reducer is not None:
-            engine.averager.reducer.divide_by_all = True
-        if self._team is None or self._team not in registry.joining:
-            return  # another optimizer's hook has seen to the team
-        follower = registry.joining.pop(self._team)
-        if follower is None:
+        if self.team in registry.joining:  # else another optimizer's hook has seen to the team
+            registry.joining.pop(self.team).finish()
+
+
+@contextlib.contextmanager
+def _inside(join: Join) -> Iterator[None]:
+    members = _torch.join_members(join)
+    hooks = [hook for _, hook in members if isinstance(hook, FollowHook) and hook.team]
+    for hook in hooks:
+        assert hook.team is not None
+        if hook.team not in registry.joining:
+            registry.joining[hook.team] = _Session(hook.team, join, hook.engine.params.devices)
+        notify = functools.partial(registry.joining[hook.team].notify, hook)
+        _set_up(hook.engine, notify, hook.divide_by_all)
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            _set_up(hook.engine, lambda: None, True)
+            registry.joining.pop(hook.team, None)  # type: ignore[arg-type]
+
+
+def _set_up(engine: "Engine", notify: Callable[[], None], divide_by_all: bool) -> None:
+    engine.notify_join = notify
+    if engine.averager.reducer is not None:
+        engine.averager.reducer.divide_by_all = divide_by_all
+
+
+@_torch.never_compile
+def _before_count(join: Join) -> None:
+    for session in list(registry.joining.values()):
+        if session.join is join:
+            session.take_turn()
+
+
+@_torch.never_compile
+def _before_wrapper(ddp: Any) -> None:
+    """The first joinable shares the turn of the count."""
+    for session in list(registry.joining.values()):
+        if any(ddp is joinable for joinable in session.joinables[1:]):
+            session.follow()
+            session.take_turn()
+
+
+class _Session:
+    """One team, for as long as it is inside one Join."""
+
+    def __init__(self, team: Team, join: Join, devices: list[torch.device]) -> None:
+        self.join, self._team, self._devices = join, team, devices
+        self.joinables, hooks = zip(*_torch.join_members(join))
+        self._first = hooks[0] if isinstance(hooks[0], FollowHook) else None
+        self._follower: _Follower | None = None
+        self._counted: Any = None  # the backward pass that Join last heard of
+        # When another kind of joinable launches its collectives is not known.
+        self._takes_turns = any(device.type != "cpu" for device in devices) and all(
+            isinstance(hook, FollowHook) or isinstance(joinable, DistributedDataParallel)
+            for joinable, hook in zip(self.joinables, hooks)
+        )
+
+    def take_turn(self) -> None:
+        """Before the main thread launches for Join or for DDP. See Note [Turns under Join]."""
+        if self._takes_turns and self._follower is None:
+            self._team.gate.meet(Point.JOIN_TURN)
+        elif self._takes_turns and self._follower is not None:
+            self._follower.await_turn()
+
+    def notify(self, hook: FollowHook) -> None:
+        """Without a wrapper, Join counts each backward pass, and each step of its first joinable.
+
+        A pass is counted at whichever optimizer it reaches first, as that differs between ranks.
+        """
+        backward = registry.backward
+        if self._first is None or (backward is None and hook is not self._first):
+            return
+        if backward is None or backward is not self._counted:
+            self._counted = backward
+            if any(w.joining for w in discovery.wrappers(self._first.engine.params.numbers)):
+                raise ValueError("list the model first: Join([ddp_model, optimizer])")
+            self.take_turn()
+            Join.notify_join_context(self.joinables[0])
+
+    def follow(self) -> "_Follower":
+        if self._follower is None:
+            members: list[Any] = list(self._team.members.values())
+            for member in members:
+                member.begin_following()
+            self._follower = _Follower(self._team, self._devices, self._takes_turns)
+        return self._follower
+
+    def finish(self) -> None:
+        if self._follower is None:
             self._team.gate.meet(Point.JOIN_END)
         else:
-            follower.finish()
-
-    def _notify(self) -> None:
-        joinable = self._joinable()
-        assert joinable is not None
-        config = _torch.join_config(joinable)
-        if config.enable and config.is_first_joinable:
-            if any(wrapper.joining for wrapper in discovery.wrappers(self._engine.params.numbers)):
-                raise ValueError("list the model first: Join([ddp_model, optimizer])")
-            Join.notify_join_context(joinable)
+            self._follower.finish()
 
 
 class _Follower:
@@ -143,13 +220,21 @@ class _Follower:
     reach only after the follower has done its part.
     """
 
-    def __init__(self, team: Team, devices: list[torch.device]) -> None:
-        self._team, self._worker = team, Worker("join")
+    def __init__(self, team: Team, devices: list[torch.device], takes_turns: bool) -> None:
+        self._team, self._worker, self._takes_turns = team, Worker("join"), takes_turns
+        self._waiting: Future[Future[None]] = Future()  # the main thread, and what lets it go on
         self._streams = {d: stream_apart(d) for d in set(devices) if d.type != "cpu"}
         for device, stream in self._streams.items():
             stream.wait_stream(torch.get_device_module(device).current_stream(device))
         team.monitor.following = True
         self.future = self._worker.submit(self._follow)
+
+    def await_turn(self) -> None:
+        turn: Future[None] = Future()
+        self._waiting.set_result(turn)
+        concurrent.futures.wait([turn, self.future], return_when="FIRST_COMPLETED")
+        if not turn.done():
+            self.future.result()
 
     def finish(self) -> None:
         try:
@@ -168,7 +253,12 @@ class _Follower:
                 torch.get_device_module(device).set_device(device)
                 torch.get_device_module(device).set_stream(stream)
             while (meeting := team.gate.meet(None)).point is not Point.JOIN_END:
-                if meeting.point is Point.BACKWARD_END:
+                if self._takes_turns and meeting.point is not Point.BACKWARD:
+                    team.monitor.wait(self._waiting, "Join")
+                if meeting.point is Point.JOIN_TURN:
+                    turn, self._waiting = self._waiting.result(), Future()
+                    turn.set_result(None)
+                elif meeting.point is Point.BACKWARD_END:
                     finish_rounds(team, meeting)
                 elif meeting.point is Point.STEP:
                     members[meeting.member].stepper.follow(meeting)

@@ -12,6 +12,9 @@ from .backward import Backward
 
 def before_forward(wrapper: Wrapper) -> None:
     ddp = wrapper.ddp()
+    for session in list(registry.joining.values()):
+        if any(ddp is joinable for joinable in session.joinables):
+            session.take_turn()
     averagers = [a for a in registry.averagers if wrapper.holds_any(a.hooks.params)]
     if not averagers:
         wrapper.announced = None
