@@ -34,6 +34,7 @@ class Registry:
 
         self.averagers: list[Averager] = []  # those that have hooks on parameters, oldest first
         self.backward: Backward | None = None  # the pass that is running, or that raised
+        self.unsent: dict[Team, tuple[Backward, Any]] = {}  # what a pass that raised owes the peers
         self.backward_lock = threading.RLock()  # autograd runs hooks on a thread for each device
 
         self.wrappers: weakref.WeakKeyDictionary[nn.Module, Wrapper] = weakref.WeakKeyDictionary()

@@ -299,6 +299,21 @@ def running_task() -> int:
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
+def on_backward_error(callback: Callable[[], None]) -> None:
+    """Calls it before the caller of ``backward()`` sees an error. Autograd has no hook for that."""
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        except Exception:
+            callback()
+            raise
+
+    autograd._engine_run_backward = skip_only_this(reporting)
+
+
 def thread_frames() -> dict[int, FrameType]:
     """Each thread's innermost frame. Python 3.11 can deadlock if it collects garbage meanwhile."""
     collecting = gc.isenabled()

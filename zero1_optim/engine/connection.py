@@ -18,6 +18,7 @@ from ..comm.team import Holding, enlist
 from ..comm.transport.interface import nothing
 from ..ddp import discovery, modules
 from ..ddp.originals import Originals
+from ..gradients.backward import watch_for_errors
 from ..gradients.round import Reducer, drain
 from ..gradients.stand_in import abandon_gradients, make_gradients_plain
 from ..gradients.store import GradientStore
@@ -117,6 +118,8 @@ class Connection:
                 self.channel.connect(device)
                 if self.averager.all_reduces:
                     self.channel.native(device)
+                if device.type != "cpu":
+                    watch_for_errors()
 
     def _share_weights(self, tensors: list[Tensor], revocably: bool) -> None:
         """Copies rank 0's weights to all, as DDP does when it is built."""

@@ -125,6 +125,8 @@ class Averager:
         with registry.backward_lock:
             try:
                 round_.arrive(round_.params.numbers.get(key, -1), param)
+            except torch.OutOfMemoryError:
+                raise  # a bucket is allocated before it is sent, so this is as any error in backward
             except BaseException:
                 with round_.channel.monitor.together("a backward pass"):
                     raise

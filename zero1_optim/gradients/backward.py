@@ -10,14 +10,21 @@ The phases of a pass:
 3. `Backward._backward_done`, when autograd has finished: see that all ranks began this pass.
 4. `Backward._ddp_done`, after DDP's own callback: send the rest, agree on which gradients exist,
    and put the averages in ``p.grad``.
-5. `Backward._end`, which `Backward.settle` calls later for a pass that raised.
+5. `Backward._end`, which `Backward.settle` calls for a pass that raised.
+
+Ranks whose pass raises have sent different numbers of buckets. On an accelerator, one that got
+further is stuck until the others have sent as many, so all send zeros for the rest before the loop
+sees the error. Whatever the loop does next, a collective too, then comes after those on all ranks.
 """
 
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
+
+import torch
 
 from .. import _torch
 from .._registry import registry
@@ -25,6 +32,8 @@ from ..comm.gate import PAYLOAD_BYTES, SLOTS, Meeting, Point, Ticket, digest
 from ..comm.team import Team, in_order
 from .pace import Eager, InTurn, Pace
 from .round import Reducer, Round, finish
+
+_RELEASE_SECONDS = 1.0  # for autograd's thread to drop a pass that has raised
 
 
 class Participant(Protocol):
@@ -56,17 +65,32 @@ class Backward:
         return registry.backward
 
     @classmethod
-    def settle(cls) -> None:
-        """Clears away a pass that raised: autograd has dropped its callback without calling it."""
+    def settle(cls, hurried: bool = False) -> None:
+        """Clears away a pass that raised: autograd has dropped its callback without calling it.
+
+        If ``hurried``, what cannot be sent now is left for the next call.
+        """
         backward = registry.backward
         if backward is not None and backward.callback() is None:
-            turns = dict(backward._turns)
+            registry.unsent.update((team, (backward, t)) for team, t in backward._turns.items())
             backward._end()
-            for team in in_order(turns):
-                if team.monitor.failure is None:
-                    backward.await_peers(team)
-                    with team.monitor.together("a backward pass"):
-                        turns[team].abandon(functools.partial(_broken_round, team))
+        for team in in_order(registry.unsent) if registry.unsent else ():
+            backward, turn = registry.unsent.pop(team)
+            if team.monitor.failure is None and not backward._send_zeros(team, turn, hurried):
+                registry.unsent[team] = backward, turn
+
+    def _send_zeros(self, team: Team, turn: InTurn, hurried: bool) -> bool:
+        self.await_peers(team, may_give_up=hurried)
+        if team in self._tickets:
+            return False
+        with team.monitor.together("a backward pass"):
+            try:
+                turn.abandon(functools.partial(_broken_round, team))
+            except torch.OutOfMemoryError:  # the loop has not yet let go of its graph
+                if not hurried:
+                    raise
+                return False
+        return True
 
     def announce(self, team: Team, number: int, participant: Participant, first: int) -> None:
         """Tells the team, without waiting, that this pass averages gradients, and starts the round.
@@ -206,6 +230,25 @@ class Backward:
         self.participants.clear()
         self._members.clear()
         self._turns.clear()
+
+
+def watch_for_errors() -> None:
+    if "backward" not in registry.watching:
+        registry.watching.add("backward")
+        _torch.on_backward_error(_after_error)
+
+
+@_torch.never_compile
+def _after_error() -> None:
+    backward = registry.backward
+    if backward is None or not backward._turns or _torch.running_task() != -1:
+        return
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while backward.callback() is not None and time.monotonic() < deadline:
+        time.sleep(0.001)
+    # The loop's own error comes first. The monitor keeps ours, for the next joint operation.
+    with contextlib.suppress(RuntimeError):
+        Backward.settle(hurried=True)
 
 
 def _broken_round(team: Team, reducer: Reducer) -> Round:
