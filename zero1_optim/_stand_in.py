@@ -7,6 +7,7 @@ dispatcher, and gets the data from the ranks that own it only for those that nee
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _torch
@@ -23,6 +24,10 @@ class StandIn(Tensor):
     def plain(self) -> Tensor:
         """The whole tensor, which from now on this one reads and writes."""
         raise NotImplementedError
+
+    def is_lost(self) -> bool:
+        """Whether `plain` can only raise."""
+        return False
 
     @classmethod
     def forward(cls, names: Iterable[str], to: Callable[[Any], Any]) -> None:
@@ -50,6 +55,8 @@ StandIn.forward(
 def _give_memory(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, StandIn):
         return tensor
+    if tensor.is_lost():  # no tensor fits this, so Module.to() assigns to ``.grad`` instead
+        return torch.empty(0, device="meta")
     _torch.lend_memory(tensor, whole := tensor.plain())
     return whole
 

@@ -40,6 +40,7 @@ FOREACH_MUL_ = (_aten._foreach_mul_.Scalar, _aten._foreach_mul_.Tensor)
 FOREACH_DIV_ = (_aten._foreach_div_.Scalar, _aten._foreach_div_.Tensor)
 FOREACH_CLAMPS_ = (_aten._foreach_clamp_min_, _aten._foreach_clamp_max_)
 FOREACH_ZERO_ = _aten._foreach_zero_.default
+TO_COPY = _aten._to_copy.default
 UNSCALE_ = _aten._amp_foreach_non_finite_check_and_unscale_.default
 
 # Tensor subclasses.

@@ -4,6 +4,7 @@ No operation on it is a collective, since one rank alone may read a gradient. L2
 zeroing need no data. Anything else fetches the gradient, and then runs on the plain tensor.
 """
 
+import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -43,6 +44,9 @@ class ShardedGradient(StandIn):
     def plain(self) -> Tensor:
         return plain(self)
 
+    def is_lost(self) -> bool:
+        return self.gradient.unfinished and self.gradient.full is None
+
     @property  # type: ignore[override]
     def data(self) -> Tensor:
         return self.detach()
@@ -76,7 +80,12 @@ _torch.allow_foreach(ShardedGradient)
 
 
 def stand_in(
-    gradient: Gradient, like: Tensor, shape: Sequence[int] | None = None, is_alias: bool = False
+    gradient: Gradient,
+    like: Tensor,
+    shape: Sequence[int] | None = None,
+    is_alias: bool = False,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
 ) -> Any:
     strides = None
     if shape is None and not like.is_contiguous():
@@ -85,8 +94,8 @@ def stand_in(
         ShardedGradient,
         like.shape if shape is None else shape,
         strides=strides,
-        dtype=like.dtype,
-        device=like.device,
+        dtype=dtype or like.dtype,
+        device=device or like.device,
     )
     _torch.forbid_data_pointer(tensor)  # C++ that asks for it gets an error, not a null pointer
     tensor.gradient, tensor.is_alias = gradient, is_alias
@@ -277,6 +286,25 @@ def _view(func: Any, tensor: ShardedGradient, shape: Sequence[int]) -> Any:
     return stand_in(tensor.gradient, tensor, resolved, is_alias=True)
 
 
+def _moved(func: Any, tensor: ShardedGradient, **form: Any) -> Any:
+    """Lightning moves the model to the CPU after an error, which one of ours would then hide.
+
+    So a gradient that cannot be had moves without its data, and raises when it is read.
+    """
+    gradient = unfetched(tensor)
+    if gradient is None or _torch.running_task() != -1:
+        return NotImplemented
+    if not gradient.unfinished:
+        if sys.exc_info()[1] is None:
+            return NotImplemented
+        with contextlib.suppress(RuntimeError):  # a peer may have exited with the same error
+            fetch([tensor])
+            return NotImplemented
+    lost = Gradient(gradient.store, gradient.param)
+    lost.unfinished = True
+    return stand_in(lost, tensor, dtype=form.get("dtype"), device=form.get("device"))
+
+
 def _norm(
     func: Any,
     tensor: Tensor,
@@ -329,6 +357,9 @@ def _zero_(func: Any, tensor: Tensor, value: Any = 0) -> Any:
     if gradient is None or value != 0:
         return NotImplemented
     gradient.zero, gradient.unfinished, gradient.ahead = True, False, None
+    params, number = gradient.store.layout.params, gradient.param
+    if (tensor.dtype, tensor.device) != (params.dtypes[number], params.devices[number]):  # `_moved`
+        gradient.fill(torch.zeros(params.shapes[number], dtype=tensor.dtype, device=tensor.device))
     return tensor
 
 
@@ -358,6 +389,7 @@ _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     for shortcut, funcs in (
         (_alias, [aten.detach.default, aten.alias.default]),
         (_view, [aten.view.default]),
+        (_moved, [_torch.TO_COPY]),
         (_norm, [aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim]),
         (_foreach_norm, [_torch.FOREACH_NORM]),
         (_scale_, [aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar]),
