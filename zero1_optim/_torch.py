@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import operator
+import os
 import sys
 import threading
 import weakref
@@ -600,6 +601,24 @@ def nccl_options(settings: dict[str, Any]) -> Any:
     return options
 
 
+@contextlib.contextmanager
+def nccl_keeping_tensors() -> Iterator[None]:
+    """A backend that is made inside holds a collective's tensors until ``wait()``.
+
+    That is the default from torch 2.8 on. Before, ProcessGroupNCCL calls ``record_stream`` unless
+    its constructor finds this variable, so a host that runs ahead keeps all gradients allocated.
+    """
+    name = "TORCH_NCCL_AVOID_RECORD_STREAMS"
+    needed = torch.__version__ < "2.8" and name not in os.environ
+    if needed:
+        os.environ[name] = "1"
+    try:
+        yield
+    finally:
+        if needed:
+            del os.environ[name]
+
+
 def _private_nccl(
     group: dist.ProcessGroup,
     device: torch.device,
@@ -613,7 +632,7 @@ def _private_nccl(
     options.global_ranks_in_group = [dist.get_global_rank(group, member) for member in members]
     options._timeout, options.group_name = timeout, f"{options.global_ranks_in_group}/{name}"
     bound = {"device_id": device} if "device_id" in cls.__init__.__doc__ else {}
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), nccl_keeping_tensors():
         backend = cls(store, members.index(group.rank()), len(members), options, **bound)
         backend.eager_connect_single_device(device)
     return backend

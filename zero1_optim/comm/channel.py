@@ -59,14 +59,19 @@ class Channel:
         elif shard_size is not None:
             self.topology = Topology.of_size(self.rank, self.size, int(shard_size))
 
-    def connect(self, device: torch.device) -> None:
+    def connect(self, device: torch.device, bucket_bytes: int, all_reduces: bool) -> None:
         """Makes what a device's tensors need. All ranks call this together."""
+        self.copier.connect(device)
+        if device.type not in self._transports:
+            self._add_transport(device)
+        if all_reduces:
+            self.native(device)
+        self.team.communicators.warm_up(device, bucket_bytes)
+
+    def _add_transport(self, device: torch.device) -> None:
         kind, team, topology = device.type, self.team, self.topology
-        if kind in self._transports:
-            return
         name, waiter = self._kind_of_backend(device)
         backend, hybrid = functools.partial(self._backend, device, name), len(topology.groups) > 1
-        self.copier.connect(device)
         if kind == "cpu":
             retain_freed_buckets()
             self._mesh = team.mesh(self._timeout)
@@ -107,6 +112,7 @@ class Channel:
         if device.type not in self._whole:
             name, waiter = self._kind_of_backend(device)
             backend = self._backend(device, name, [range(self.size)])
+            self.team.communicators.warm_up(device, 0)
             self._whole[device.type] = Native(self.team, backend, name, waiter)
         return self._whole[device.type]
 

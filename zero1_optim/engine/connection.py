@@ -113,11 +113,13 @@ class Connection:
         return params
 
     def _connect(self, params: Parameters) -> None:
+        nbytes = params.trainable_bytes()
+        largest = min(
+            self._options.bucket_bytes(len(self.channel.topology.sharing), nbytes), nbytes
+        )
         for device in dict.fromkeys(params.devices):
             if device.type != "meta":
-                self.channel.connect(device)
-                if self.averager.all_reduces:
-                    self.channel.native(device)
+                self.channel.connect(device, largest, self.averager.all_reduces)
                 if device.type != "cpu":
                     watch_for_errors()
 

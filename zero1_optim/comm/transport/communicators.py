@@ -23,6 +23,7 @@ from ..watchdog import Watchdog
 
 _MARGIN = timedelta(seconds=30)  # our own time-out, which says more, should come first
 _DRAIN_SECONDS = 30.0
+_SMALL_BYTES = 1 << 14  # below this, NCCL's choice of algorithm goes by latency alone
 _AWAITED = "the creation of a communicator"
 
 
@@ -30,6 +31,7 @@ class _Communicator:
     def __init__(self, name: str, backend: Any, device: torch.device, watchdog: Watchdog) -> None:
         self.name = name  # begins with what a team must have in common to use it
         self.backend, self.watchdog, self._device = backend, watchdog, device
+        self.warmed: dict[torch.device, int] = {}  # up to how many bytes
         self.abort_at_exit = multiprocessing.util.Finalize(  # after the team's
             None, self._abort, exitpriority=5
         )
@@ -80,6 +82,21 @@ class Communicators:
         self._watchdog.watch(self._held[key].backend, device)
         return self._held[key].backend
 
+    def warm_up(self, device: torch.device, nbytes: int) -> None:
+        """Runs each kind of collective at sizes up to ``nbytes``. All ranks call this together.
+
+        NCCL picks an algorithm by the size, and connects for it at its first use, which blocks
+        until all ranks are there (``ncclCollPreconnect`` in its group.cc). A hook must not do that.
+        """
+        for key, communicator in self._held.items():
+            done = communicator.warmed.get(device, -1)
+            if key.startswith(f"{device.type}/") and nbytes > done:
+                self._watchdog.watch(communicator.backend, device)
+                ladder = (nbytes >> shift for shift in range(0, nbytes.bit_length(), 2))
+                for size in [0] * (done < 0) + [n for n in ladder if n > max(done, _SMALL_BYTES)]:
+                    _run_each_collective(communicator.backend, device, size)
+                communicator.warmed[device] = nbytes
+
     def destroy(self, wanted_here: bool) -> None:
         """Frees them, unless some rank has a use for them. All ranks call this together."""
         if self._held and not any(self._gate.union(bytes([wanted_here]), "close()")):
@@ -117,7 +134,6 @@ class Communicators:
         backend = make(
             dist.PrefixStore(f"{name}/{members[0]}", self._store), members, timeout, name
         )
-        _warm_up(backend, device)
         return _Communicator(kind + name, backend, device, self._watchdog)
 
 
@@ -136,12 +152,12 @@ def _fall_back(group: dist.ProcessGroup, device: torch.device, whole: bool) -> A
     return group
 
 
-def _warm_up(backend: Any, device: torch.device) -> None:
-    """NCCL connects when a kind of collective is first used, which would block in a hook."""
+def _run_each_collective(backend: Any, device: torch.device, nbytes: int) -> None:
     reduce_scatter, all_gather = _torch.single_tensor_collectives(backend)
-    whole, shard = torch.zeros(8 * backend.size(), device=device), torch.zeros(8, device=device)
+    shard = torch.zeros(max(nbytes // 4 // backend.size(), 8), dtype=torch.float32, device=device)
+    whole = shard.new_zeros(len(shard) * backend.size())
     reduce_scatter(shard, whole).wait()
     all_gather(whole, shard).wait()
-    backend.allreduce([shard]).wait()
-    backend.reduce([shard], dist.ReduceOptions()).wait()
-    backend.broadcast([shard], dist.BroadcastOptions()).wait()
+    backend.allreduce([whole]).wait()
+    backend.reduce([whole], dist.ReduceOptions()).wait()
+    backend.broadcast([whole], dist.BroadcastOptions()).wait()
