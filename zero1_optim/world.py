@@ -14,10 +14,13 @@ from torch import Tensor, nn
 
 from . import _torch
 from .comm.attempts import attempt_store
-from .comm.launch import TORCHRUN, launched_ranks, read_launch, rendezvous_url
+from .comm.launch import launched_ranks, read_launch, rendezvous_url
 
 _T = TypeVar("_T")
 _NATIVE_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
+_SHARING_REMEDY = (
+    'start one rank for each device, or let them share with backend="cpu:gloo,{}:gloo"'
+)
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ def init_distributed(backend: str | None = None, timeout: timedelta | None = Non
     launch = read_launch(os.environ)
     backend = backend or _default_backend()
     if launch.local_rank is not None:  # so that a missing device is reported before any waiting
-        device = _select_device(backend, launch.local_rank, launch.launcher is TORCHRUN)
+        device = _select_device(backend, launch.local_rank)
     options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.size, "timeout": timeout}
     if launch.size == 1:
         # A real group, so that DDP and DistributedSampler work under plain python too.
@@ -176,6 +179,7 @@ def init_distributed(backend: str | None = None, timeout: timedelta | None = Non
         local_rank = before.count(mine)
         os.environ["LOCAL_RANK"] = str(local_rank)  # for frameworks, and for a second call
         device = _select_device(backend, local_rank)
+    _claim_device(hosts, launch.rank, backend, device)
     return World(launch.rank, local_rank, launch.size, device)
 
 
@@ -210,11 +214,12 @@ def _default_backend() -> str:
 def _device_type(backend: str) -> str:
     """The device that a backend such as ``nccl`` or ``cpu:gloo,cuda:gloo`` is meant for."""
     words = backend.lower().replace(":", ",").split(",")
-    served = (kind for kind, native in _NATIVE_BACKENDS.items() if {kind, native} & set(words))
+    # torch has several of a kind, such as nccl2 and nccl-lazy.
+    served = (k for k, n in _NATIVE_BACKENDS.items() for w in words if w == k or w.startswith(n))
     return next(served, "cpu")
 
 
-def _select_device(backend: str, local_rank: int, by_torchrun: bool = False) -> torch.device:
+def _select_device(backend: str, local_rank: int) -> torch.device:
     kind = _device_type(backend)
     if kind == "cpu":
         return torch.device("cpu")
@@ -226,16 +231,32 @@ def _select_device(backend: str, local_rank: int, by_torchrun: bool = False) -> 
             'leave the backend out, or pass "gloo" to run on the CPU'
         )
     # srun, mpirun and containers can show each rank its own GPU only, whatever its local rank.
-    bound = count == 1 and not by_torchrun
-    if local_rank >= count and not bound and _NATIVE_BACKENDS[kind] in backend.lower():
+    if local_rank >= count > 1 and _NATIVE_BACKENDS[kind] in backend.lower():
         raise RuntimeError(
             f"local rank {local_rank} needs a {kind} device of its own, but this process "
-            f"sees {count}; start at most that many ranks on each node, or let them share with "
-            f'backend="cpu:gloo,{kind}:gloo"'
+            f"sees {count}; {_SHARING_REMEDY.format(kind)}"
         )
     device = torch.device(kind, local_rank % count)
     devices.set_device(device)
     return device
+
+
+def _claim_device(store: dist.Store, rank: int, backend: str, device: torch.device) -> None:
+    """A process that sees one device cannot tell by itself whether that is its own."""
+    kind = device.type
+    if kind == "cpu" or _NATIVE_BACKENDS[kind] not in backend.lower():
+        return
+    devices = torch.get_device_module(kind)
+    if devices.device_count() > 1:
+        return
+    if (name := getattr(devices.get_device_properties(device), "uuid", None)) is not None:
+        host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
+        owner = int(store.compare_set(f"device/{host}/{name}", "", str(rank)))
+        if owner != rank:
+            raise RuntimeError(
+                f"rank {rank} needs a {kind} device of its own, but sees only the one that rank "
+                f"{owner} has taken; {_SHARING_REMEDY.format(kind)}"
+            )
 
 
 def _as_bytes(dense: Tensor) -> Tensor:
