@@ -1,6 +1,7 @@
 import os
 import socket
 import time
+import types
 from datetime import timedelta
 
 import pytest
@@ -129,6 +130,46 @@ def test_collectives_take_cpu_tensors_on_gpus(backend):
         check_collectives(world)
 
     run(size, join, backend=None)
+
+
+def pretend_to_see(*gpus):
+    """The group runs on gloo, whatever its backend is called."""
+    init = dist.init_process_group
+    dist.init_process_group = lambda backend, **options: init("gloo", **options)
+    torch.cuda.device_count, torch.cuda.set_device = lambda: len(gpus), lambda device: None
+    torch.cuda.get_device_properties = lambda d: types.SimpleNamespace(uuid=gpus[d.index])
+
+
+@pytest.mark.parametrize(
+    ("backend", "gpus", "refusals"),
+    [("nccl", "ab", 0), ("nccl2", "ab", 0), ("cpu:gloo,cuda:nccl-lazy", "aa", 1)]
+    + [("nccl-lazy", "ab", 0), ("cpu:gloo,cuda:gloo", "aa", 0)],
+)
+def test_each_process_sees_one_gpu(backend, gpus, refusals):
+    port = free_port()
+
+    def join():
+        export(f"RANK={{rank}} LOCAL_RANK={{rank}} WORLD_SIZE=2 MASTER_PORT={port}")
+        export("MASTER_ADDR=127.0.0.1")
+        pretend_to_see(gpus[rank := int(os.environ["RANK"])])
+        try:
+            assert init_distributed(backend) == World(rank, rank, 2, torch.device("cuda", 0))
+        except RuntimeError as error:
+            assert f"sees only the one that rank {1 - rank} has taken" in str(error)
+            return 1
+        finally:
+            dist.all_reduce(torch.ones(1))
+        return 0
+
+    assert sum(run(2, join, backend=None)) == refusals
+
+
+@ranks(1, backend=None)
+def test_more_ranks_than_gpus_are_refused_before_any_waiting():
+    export("RANK=2 LOCAL_RANK=2 WORLD_SIZE=3")
+    pretend_to_see("a", "b")
+    with pytest.raises(RuntimeError, match="local rank 2 needs a cuda device of its own.*sees 2"):
+        init_distributed("nccl2")
 
 
 def test_barrier_waits_for_the_last_rank(tmp_path):

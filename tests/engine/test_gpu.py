@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests import hazards
 from tests.gradients.test_tied_embeddings import Language, spy
 from tests.harness import ranks, run
-from tests.reference import ADAMW, clip, compare, mlp, rank, train
+from tests.reference import ADAMW, Job, assert_same, clip, compare, mlp, rank, train
 from zero1_optim import ShardedAdamW
 from zero1_optim.comm.transport.native import Native
 
@@ -156,6 +157,31 @@ def overlapping_with_a_first_read_on_another_stream():
 )
 def test_nccl(job):
     run(2, job, backend="nccl")
+
+
+@pytest.mark.parametrize("name", hazards.SCENARIOS)
+def test_what_could_hang(name):
+    hazards.SCENARIOS[name].run("nccl", timeout=120)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs four GPUs")
+@ranks(2, backend="nccl")
+def test_each_process_drives_two_gpus():
+    def spread():
+        model = mlp().to(rank())
+        model[2:].to(2 + rank())
+        model[2].register_forward_pre_hook(lambda layer, inputs: inputs[0].to(2 + rank()))
+        return model
+
+    def loop(job):
+        train(job)
+        return job.module.cpu().state_dict()
+
+    ours = Job(True, spread, False, {})
+    ours.opt = ours.optimizer(ours.module.parameters(), **ADAMW())
+    plain = Job(False, lambda: mlp().to(rank()), False, {})
+    plain.opt = plain.optimizer(plain.module.parameters(), **ADAMW())
+    assert_same(loop(ours), loop(plain), 1e-5)
 
 
 def test_nccl_on_every_gpu():

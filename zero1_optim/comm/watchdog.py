@@ -79,6 +79,7 @@ class Watchdog:
             quiet, entered = (quiet + 1) * (entered == monitor.entered), monitor.entered
             if not quiet:
                 self._unanswered.clear()
+                self._suspicion = None
             elif quiet >= _QUIET_BEATS and monitor.failure is None:
                 self._ask_neighbours()
             probes = probes + 1 if monitor.failure or self._suspicion else 0

@@ -109,11 +109,10 @@ class FollowHook(JoinHook):
 
     @_torch.never_compile
     def main_hook(self) -> None:
-        if (
-            self.team is not None
-            and (follower := registry.joining[self.team].follow()).future.done()
-        ):
-            follower.future.result()
+        if self.team is not None:
+            future = registry.joining[self.team].follow().future
+            if future.done():
+                future.result()
 
     @_torch.never_compile
     def post_hook(self, is_last_joiner: bool) -> None:

@@ -126,7 +126,7 @@ class Averager:
             try:
                 round_.arrive(round_.params.numbers.get(key, -1), param)
             except torch.OutOfMemoryError:
-                raise  # a bucket is allocated before it is sent, so this is as any error in backward
+                raise  # a bucket is allocated before it is sent, so training can go on
             except BaseException:
                 with round_.channel.monitor.together("a backward pass"):
                     raise
