@@ -1,19 +1,35 @@
 """torch's private names: used in one module only, and still doing what that module expects."""
 
 import ast
+import contextlib
+import copy
+import functools
+import importlib
+import operator
+import re
+import sys
+import threading
+import time
 import weakref
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import zero1_optim
-from tests.harness import cpu_only, ranks
-from tests.reference import mlp
+from tests.harness import cpu_only, ranks, run
+from tests.reference import batch, clip, compare, mlp, rank, train
 from zero1_optim import _torch
+from zero1_optim.comm import monitor
+from zero1_optim.overlap import guard
+
+SOURCE = Path(_torch.__file__).read_text()
 
 
 def test_only_one_module_reaches_into_torch():
@@ -21,7 +37,7 @@ def test_only_one_module_reaches_into_torch():
         for node in ast.walk(ast.parse(path.read_text())) if path.name != "_torch.py" else ():
             if isinstance(node, ast.Attribute | ast.ImportFrom):
                 name = ast.unparse(node) if isinstance(node, ast.Attribute) else node.module or ""
-                first, *rest = name.split(".")
+                first, *rest = name.partition("(")[0].split(".")
                 private = [part for part in rest if part[:1] == "_" and not part.startswith("__")]
                 assert not (first in ("torch", "dist", "nn", "Tensor") and private), (path, name)
 
@@ -56,3 +72,256 @@ def test_groups_and_ddp():
     assert not _torch.ddp_reduces_in_its_own_way(ddp) and not _torch.join_config(ddp).enable
     ddp.register_comm_hook(None, allreduce_hook)
     assert _torch.ddp_reduces_in_its_own_way(ddp)
+
+
+# A torch that lacks a name.
+
+
+def asked_for():
+    """The names that `_torch` cannot do without, relative to ``torch``."""
+    calls = (n for n in ast.walk(ast.parse(SOURCE)) if isinstance(n, ast.Call))
+    given = (call.args[0] for call in calls if ast.unparse(call.func) == "_private")
+    return {name.value for name in given if isinstance(name, ast.Constant)} | {
+        *_torch._NEEDED_LATER
+    }
+
+
+def test_this_torch_has_every_name_and_all_are_checked():
+    _torch.check_supported()
+    # These two come with the compiler, which is too slow to import for a check.
+    known = asked_for() | {"_dynamo.disable", "_dynamo.callback.on_compile_start"}
+    for node in ast.walk(ast.parse(SOURCE)):
+        name = ast.unparse(node) if isinstance(node, ast.Attribute) else ""
+        for short, full in [("torch.", ""), ("dist.", "distributed."), ("nn.", "nn.")]:
+            path = full + name.removeprefix(short)
+            if name.startswith(short) and re.fullmatch(r"([\w.]+\.)?_[^_][\w.]*", path):
+                covered = any(
+                    f"{k}.".startswith(f"{path}.") or path.startswith(f"{k}.") for k in known
+                )
+                assert covered, f"add {path} to _NEEDED_LATER in _torch.py"
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+            imported = [*node.module.split("."), *(alias.name for alias in node.names)]
+            assert not any(part.startswith("_") for part in imported), ast.unparse(node)
+
+
+def import_without(gone):
+    """The package afresh, whose `_torch` finds some names missing when it looks for them."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "zero1_optim"]:
+        del sys.modules[name]
+    getter = operator.attrgetter
+    operator.attrgetter = lambda *paths: getter(*(f"{p}_gone" if p in gone else p for p in paths))
+    torch.library.Library.impl = lambda *args: None  # the first import's kernel is still there
+    try:
+        return importlib.import_module("zero1_optim")
+    finally:
+        operator.attrgetter = getter
+
+
+def refuses_without(gone):
+    torch.__version__ = torch.torch_version.TorchVersion("9.0")
+    package = import_without(gone)
+    assert package.init_distributed("gloo").size == 1
+    for build in (package.ShardedAdamW, lambda p: package.ShardedOptimizer(torch.optim.SGD, p)):
+        with pytest.raises(RuntimeError, match="install a torch from 2.6") as caught:
+            build(mlp().parameters())
+        assert gone <= set(re.findall(r"torch\.([\w.]+)", str(caught.value)))
+
+
+def test_without_all_of_them_the_import_works_and_an_optimizer_is_refused():
+    run(1, functools.partial(refuses_without, asked_for()), backend=None)
+
+
+@pytest.mark.slow
+def test_and_so_without_each():
+    run(1, lambda: [refuses_without({name}) for name in asked_for()], backend=None, timeout=120)
+
+
+@cpu_only
+@ranks(2)
+def test_without_the_optional_ones_training_is_right():
+    gone = {"utils._foreach_utils._foreach_supported_types", "_C._dynamo.eval_frame"}
+    package = import_without(gone)
+    assert not package._torch._CAN_SKIP_FRAMES
+    sys.modules["tests.reference"].ShardedOptimizer = package.ShardedOptimizer
+    job = compare(lambda job: train(job, between=clip))
+    assert isinstance(job.opt, package.ShardedOptimizer)
+    assert (
+        type(job.module[0].weight.grad) not in torch.utils._foreach_utils._foreach_supported_types
+    )
+
+
+# Look-ups with a default, and names in strings, which would else fail silently.
+
+
+def compiler_config():
+    return importlib.import_module("torch._dynamo.config")  # which cannot be pickled
+
+
+def test_what_is_looked_up_on_modules_and_optimizers():
+    model = nn.Sequential(nn.BatchNorm1d(2))
+    assert list(_torch.child_modules(model)) == [model[0]]
+    assert _torch.module_metadata(model.state_dict())["0"]["version"] >= 2
+    assert _torch.compiled_attribute(model) is None
+    assert _torch.compiled_attribute(torch.compile(model, backend="eager")) == "forward"
+    model[0].forward = torch.compile(model[0].forward, backend="eager")
+    assert _torch.compiled_attribute(model[0]) == "forward"
+    model.compile(backend="eager")
+    assert _torch.compiled_attribute(model) == "_compiled_call_impl"
+
+    optimizer, fired = torch.optim.SGD(model.parameters(), fused=True), []
+    assert getattr(optimizer, _torch.UNSCALES_ITSELF) is True
+    optimizer.register_step_pre_hook(lambda *args: fired.append("step"))
+    optimizer.register_state_dict_pre_hook(lambda *args: fired.append("state_dict"))
+    _torch.bare_step(optimizer)(optimizer)
+    assert not fired and len(_torch.optimizer_hooks(optimizer, "state_dict_pre")) == 1
+    _torch.clear_optimizer_hooks(optimizer)
+    optimizer.step()
+    optimizer.state_dict()
+    assert not fired
+
+
+def test_the_holders_of_a_storage_are_counted():
+    tensor = torch.zeros(4)
+    assert _torch.storage_users(tensor) == 1 and not _torch.has_other_holders(tensor)
+    view = tensor[1:]
+    assert _torch.storage_users(view) == 2 and _torch.has_other_holders(tensor)
+
+
+def test_what_is_looked_up_in_autograd():
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+    table, ids = nn.Embedding(3, 2), torch.tensor([1])
+    node = table(ids).grad_fn
+    assert _torch.is_lookup(node) and _torch.is_builtin_node(node)
+    assert not _torch.is_builtin_node(Custom.apply(table.weight).grad_fn)
+    assert (_torch.saved_by_lookup(node) is None) == (torch.__version__ < "2.7")
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        assert _torch.saved_by_lookup(table(ids).grad_fn) is None
+
+
+@ranks(1, backend=None)
+def test_what_is_looked_up_in_the_compiler():
+    assert _torch._CAN_SKIP_FRAMES == (torch.__version__ >= "2.7")
+    assert not _torch.compiled_autograd_is_on()
+    with compiler_config().patch(compiled_autograd=True):
+        assert _torch.compiled_autograd_is_on()
+    module = importlib.import_module("torch._dynamo.compiled_autograd")
+    assert _torch.in_compiled_autograd() is False
+    module.in_compiled_autograd_region = True
+    assert _torch.in_compiled_autograd()
+
+    errors, weight = [], torch.ones(1, requires_grad=True)
+    _torch.on_backward_error(lambda: errors.append(_torch.running_task()))
+    weight.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        weight.sum().backward()
+    assert errors == [-1]
+
+    with pytest.raises(RuntimeError) as caught:
+        guard.blank_like(weight).data_ptr()
+    assert _torch.is_about_data_pointer(caught.value)
+
+
+@cpu_only
+@ranks(1)
+def test_what_is_looked_up_on_ddp():
+    from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local_sgd
+
+    def wrap(**options):
+        return DistributedDataParallel(mlp(), **options)
+
+    ddp = wrap()
+    assert ddp._get_ddp_logging_data()["num_parameter_tensors"] == 6
+    ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    assert _torch.ddp_reduces_in_its_own_way(ddp) and not _torch.ddp_trains_locally(ddp)
+    ddp = wrap()
+    state = local_sgd.PostLocalSGDState(None, dist.group.WORLD, 5)
+    ddp.register_comm_hook(state, local_sgd.post_localSGD_hook)
+    assert _torch.ddp_trains_locally(ddp) and not _torch.ddp_averages_in_python(ddp)
+    with compiler_config().patch(optimize_ddp="python_reducer"):
+        assert _torch.ddp_averages_in_python(wrap())
+
+    model = mlp()
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
+    ignored = _torch.ddp_ignored_parameters(DistributedDataParallel(model))
+    assert list(map(id, ignored)) == [id(model[0].bias)]
+
+    class Spy:
+        def __getattr__(self, name):
+            return lambda *args: asked.add(name)
+
+    asked, ddp = set(), wrap()
+    reducer = ddp.reducer
+    ddp.reducer = ddp.logger = Spy()
+    ddp(batch(0))
+    assert asked == {*_torch.DDP_BEFORE_FORWARD, "prepare_for_backward"}
+    ddp.reducer = reducer
+    ddp.register_comm_hook(None, allreduce_hook)
+    assert _torch.DDP_BEFORE_NEW_HOOK in asked
+
+    ddp = copy.deepcopy(wrap())
+    for _ in range(_torch.ddp_rebuilds_after(ddp)):
+        ddp(batch(0)).sum().backward()
+    assert _torch.ddp_rebuilds_after(ddp) is not None
+    ddp(batch(0))
+    assert _torch.ddp_rebuilds_after(ddp) is None
+
+
+@cpu_only
+@ranks(2)
+def test_what_is_looked_up_on_join_and_on_a_waiting_rank():
+    @contextlib.contextmanager
+    def inside(join):
+        heard.append([joinable for joinable, _ in _torch.join_members(join)])
+        yield
+        heard.append("left")
+
+    heard, ddp = [], DistributedDataParallel(mlp())
+    _torch.around_join(inside, lambda join: heard.append("count"), heard.append)
+    with Join([ddp]):
+        if rank():
+            ddp(batch(0)).sum().backward()
+    assert heard == [[ddp], *["count", ddp] * (1 - rank()), "count", "left"]
+
+    def watch():
+        deadline = time.monotonic() + 10
+        while monitor._blocking_call()[0] != "barrier" and time.monotonic() < deadline:
+            time.sleep(0.01)
+        store.set("seen", str(monitor._blocking_call()[0]))
+
+    store = _torch.group_store(dist.group.WORLD)
+    if rank():
+        threading.Thread(target=watch).start()
+    else:
+        assert store.get("seen") == b"barrier"
+    dist.barrier()
+    assert [backend.name() for backend in _torch.backends_on({"cpu"})] == ["gloo"]
+
+
+@cpu_only
+@ranks(1)
+def test_what_is_looked_up_on_dtensors_and_fsdp():
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.fsdp._flat_param import FlatParameter
+
+    model = mlp()
+    fully_shard(model[0], mesh=dist.init_device_mesh("cpu", (1,)))
+    weight = model[0].weight
+    assert _torch.is_dtensor(weight) and not _torch.is_dtensor(model[2].weight)
+    assert _torch.is_fsdp_module(model[0]) and not _torch.is_fsdp_module(model[2])
+    assert _torch.is_sharded_by_fsdp(weight, [model[0]])
+    assert _torch.is_sharded_by_fsdp(FlatParameter(torch.zeros(1)), [])
+    options = {"device_id": torch.device("cpu"), "use_orig_params": True}
+    older = FullyShardedDataParallel(mlp(), **options)
+    assert all(_torch.is_sharded_by_fsdp(param, []) for param in older.parameters())
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch was built without NCCL")
+def test_what_is_looked_up_on_nccl():
+    cls = dist.ProcessGroupNCCL
+    assert hasattr(cls, "abort") and (hasattr(cls, "shutdown") or hasattr(cls, "_shutdown"))
+    assert hasattr(cls, "_get_sequence_number_for_group") and hasattr(cls.Options(), "_timeout")
+    assert "max_ctas" in _torch.nccl_settings(cls.Options())

@@ -1,6 +1,12 @@
-"""Every private name of torch that the package uses, so that an upgrade breaks one file only."""
+"""Every private name of torch that the package uses, so that an upgrade breaks one file only.
+
+The import must not fail on a torch that lacks one. So a name that is needed during the import goes
+through `_private`, and one that is needed later is listed in `_NEEDED_LATER`. A look-up with a
+default has a test of its own in tests/test_private_names.py.
+"""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import operator
@@ -17,44 +23,102 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._guards import CompileContext
-from torch.distributed.algorithms.join import Join, _JoinConfig
+from torch.distributed.algorithms.join import Join
 from torch.optim import Optimizer
-from torch.utils import _foreach_utils
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_missing: list[str] = []
+
+
+def check_supported() -> None:
+    if _missing:
+        raise RuntimeError(
+            f"zero1_optim needs {', '.join(_missing)}, which torch {torch.__version__} does not "
+            "have; upgrade zero1_optim, or install a torch from 2.6 to 2.14"
+        )
+
+
+def _find(path: str, default: Any = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return default
+
+
+def _private(path: str) -> Any:
+    """A name under ``torch``, or else a function that refuses, as any optimizer then does."""
+    if (found := _find(path)) is None:
+        _missing.append(f"torch.{path}")
+        return lambda *args, **kwargs: check_supported()
+    return found
+
+
+_NEEDED_LATER = """
+Tensor._backward_hooks Tensor._base Tensor._cdata Tensor._post_accumulate_grad_hooks Tensor._version
+_C.DispatchKeySet _C._DisableTorchDispatch _C._SetExcludeDispatchKeyGuard
+_C._autograd._get_current_graph_task_keep_graph _C._current_autograd_node _C._current_graph_task_id
+_C._dispatch_keys _C._functions _C._is_alias_of _C._is_fwd_grad_enabled _C._parse_dispatch_key
+_C._swap_tensor_impl _disable_dynamo _guards.CompileContext.try_get
+autograd.Variable._execution_engine.queue_callback autograd._enable_record_function
+autograd._engine_run_backward autograd.profiler._is_profiler_enabled distributed.Backend._plugins
+distributed.ProcessGroup._device_types distributed.ProcessGroup._get_backend
+distributed.ProcessGroupGloo._Options distributed.Reducer._get_zeros_like_grad_buckets
+distributed.Reducer._remove_autograd_hooks distributed.algorithms.join.Join._get_num_nonjoined_procs
+distributed.algorithms.join._JoinConfig distributed.distributed_c10d._get_process_group_store
+distributed.distributed_c10d._world nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+nn.parallel.DistributedDataParallel._build_debug_param_to_name_mapping
+nn.parallel.DistributedDataParallel._ddp_init_helper
+nn.parallel.DistributedDataParallel._get_ddp_logging_data
+nn.parallel.DistributedDataParallel._pre_forward
+nn.parallel.DistributedDataParallel._run_ddp_forward nn.parallel.distributed._DDPJoinHook
+nn.parallel.distributed._find_tensors optim.Optimizer._patch_step_function
+""".split()
+for _path in _NEEDED_LATER:
+    _private(_path)
+
 # Kernels over lists of tensors.
 
-foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
-foreach_div_: Any = torch._foreach_div_
-foreach_copy_: Any = torch._foreach_copy_
-foreach_norm: Any = torch._foreach_norm
-foreach_lerp_: Any = torch._foreach_lerp_
-flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
-unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = torch._utils._unflatten_dense_tensors
+foreach_mul, foreach_mul_ = _private("_foreach_mul"), _private("_foreach_mul_")
+foreach_div_: Any = _private("_foreach_div_")
+foreach_copy_: Any = _private("_foreach_copy_")
+foreach_norm: Any = _private("_foreach_norm")
+foreach_lerp_: Any = _private("_foreach_lerp_")
+flatten: Callable[[list[Tensor]], Tensor] = _private("_utils._flatten_dense_tensors")
+unflatten: Callable[[Tensor, list[Tensor]], list[Tensor]] = _private(
+    "_utils._unflatten_dense_tensors"
+)
 
 _aten = torch.ops.aten
-FOREACH_NORM = _aten._foreach_norm.Scalar
-FOREACH_MUL_ = (_aten._foreach_mul_.Scalar, _aten._foreach_mul_.Tensor)
-FOREACH_DIV_ = (_aten._foreach_div_.Scalar, _aten._foreach_div_.Tensor)
-FOREACH_CLAMPS_ = (_aten._foreach_clamp_min_, _aten._foreach_clamp_max_)
-FOREACH_ZERO_ = _aten._foreach_zero_.default
-TO_COPY = _aten._to_copy.default
-UNSCALE_ = _aten._amp_foreach_non_finite_check_and_unscale_.default
+FOREACH_NORM = _private("ops.aten._foreach_norm.Scalar")
+FOREACH_MUL_ = (
+    _private("ops.aten._foreach_mul_.Scalar"),
+    _private("ops.aten._foreach_mul_.Tensor"),
+)
+FOREACH_DIV_ = (
+    _private("ops.aten._foreach_div_.Scalar"),
+    _private("ops.aten._foreach_div_.Tensor"),
+)
+FOREACH_CLAMPS_ = (
+    _private("ops.aten._foreach_clamp_min_"),
+    _private("ops.aten._foreach_clamp_max_"),
+)
+FOREACH_ZERO_ = _private("ops.aten._foreach_zero_.default")
+TO_COPY = _private("ops.aten._to_copy.default")
+UNSCALE_ = _private("ops.aten._amp_foreach_non_finite_check_and_unscale_.default")
 
 # Tensor subclasses.
 
-make_wrapper_subclass: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
-forbid_data_pointer: Callable[[Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
-disabled_torch_function: Any = torch._C._disabled_torch_function_impl
-without_torch_function: Any = torch._C.DisableTorchFunctionSubclass
+make_wrapper_subclass: Any = _private("Tensor._make_wrapper_subclass")
+forbid_data_pointer: Callable[[Tensor], None] = _private("_C._set_throw_on_mutable_data_ptr")
+disabled_torch_function: Any = _private("_C._disabled_torch_function_impl")
+without_torch_function: Any = _private("_C.DisableTorchFunctionSubclass")
 
 
 def allow_foreach(cls: type) -> None:
     """Lets ``clip_grad_norm_`` pass all gradients of this class in one call."""
-    _foreach_utils._foreach_supported_types.append(cls)  # type: ignore[arg-type]
+    _find("utils._foreach_utils._foreach_supported_types", []).append(cls)  # else one by one
 
 
 def before_use_as_data(prepare: Callable[[Tensor], Tensor]) -> Any:
@@ -63,7 +127,9 @@ def before_use_as_data(prepare: Callable[[Tensor], Tensor]) -> Any:
     ``prepare`` returns the tensor whose type ``x`` must fit. It is called for subclasses with
     ``__torch_dispatch__``, for as long as the result of this function is kept.
     """
-    check = _aten._has_compatible_shallow_copy_type.default
+    check = _private("ops.aten._has_compatible_shallow_copy_type.default")
+    if _missing:
+        return None
 
     @never_compile_callback
     def kernel(target: Tensor, source: Tensor) -> bool:
@@ -164,7 +230,8 @@ def is_about_data_pointer(error: RuntimeError) -> bool:
     return "Cannot access data pointer" in str(error)
 
 
-rebuild_on_device = torch._utils._rebuild_device_tensor_from_cpu_tensor  # weights_only allows it
+# weights_only allows it.
+rebuild_on_device = _private("_utils._rebuild_device_tensor_from_cpu_tensor")
 
 
 def swap(one: Tensor, other: Tensor) -> None:
@@ -219,11 +286,11 @@ def is_sharded_by_fsdp(param: Tensor, modules: Iterable[nn.Module]) -> bool:
 
 # These are called for every parameter at every step, and so are not written in Python.
 version = operator.attrgetter("_version")  # grows with every in-place write that autograd can see
-use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
+use_count: Callable[[Tensor], int] = _private("Tensor._use_count")
 # Changes when ``swap_tensors`` puts another tensor, without our hooks, behind the object.
 identity = operator.attrgetter("_cdata")
-stream_of = torch._C._accelerator_getStream  # the current one, by the device's index
-will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+stream_of = _private("_C._accelerator_getStream")  # the current one, by the device's index
+will_run = _private("_C._will_engine_execute_node")
 
 
 def share_memory(a: Any, b: Any) -> bool:
@@ -234,10 +301,23 @@ def storage_identity(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def _refcount_at(address: int) -> int:
+    """It follows the pointer to the virtual table. See c10/util/intrusive_ptr.h."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+# The CPU builds of torch 2.6 lack that function.
+_storage_references: Callable[[int], int] = (
+    _find("_C._storage_Use_Count", _refcount_at)
+    if torch.__version__ < "2.8"
+    else _private("_C._storage_Use_Count")
+)
+
+
 def storage_users(tensor: Tensor) -> int:
     """How many tensors have this one's storage."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # the Python object is one
+    return _storage_references(storage._cdata) - 1  # the Python object is one
 
 
 def has_other_holders(tensor: Tensor) -> bool:
@@ -298,7 +378,7 @@ def running_task() -> int:
     return torch._C._current_graph_task_id()
 
 
-RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+RUN_BACKWARD = _private("autograd.graph._engine_run_backward.__code__")
 
 
 def on_backward_error(callback: Callable[[], None]) -> None:
@@ -465,11 +545,14 @@ def is_extra_state(key: str) -> bool:
 
 def never_compile(function: F) -> F:
     """Unlike torch.compiler.disable, this does not import the compiler until it is called."""
-    return cast(F, torch._disable_dynamo(function))
+    return function if _missing else cast(F, torch._disable_dynamo(function))
 
 
-_frames: Any = torch._C._dynamo.eval_frame
-_CAN_SKIP_FRAMES = hasattr(_frames, "_FrameExecStrategy")  # torch 2.6 cannot
+_frames: Any = _find("_C._dynamo.eval_frame")
+_CAN_SKIP_FRAMES = all(  # torch 2.6 cannot
+    hasattr(_frames, name)
+    for name in ("_FrameExecStrategy", "_FrameAction", "set_code_exec_strategy")
+)
 
 
 def only_inline(function: F) -> F:
@@ -505,7 +588,7 @@ def compiled_attribute(module: nn.Module) -> str | None:
 
 def compiler_is_at_work() -> bool:
     """Whether this thread is compiling, which is not so when it runs what was compiled."""
-    return CompileContext.try_get() is not None
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def in_compiled_autograd() -> bool:
@@ -768,7 +851,8 @@ def ddp_reduces_in_its_own_way(ddp: Any) -> bool:
     """Whether taking DDP's reduction over would change the result."""
     return bool(
         ddp.static_graph
-        or ddp._get_ddp_logging_data().get("comm_hook")
+        or ddp._comm_hooks
+        or ddp._get_ddp_logging_data().get("comm_hook")  # the only trace of a built-in hook
         or ddp._delay_all_reduce_params
         or ddp_averages_in_python(ddp)
     )
@@ -873,4 +957,4 @@ def around_join(
 
 def make_joinable(joinable: Any) -> None:
     """What ``Joinable.__init__`` does."""
-    joinable._join_config = _JoinConfig.construct_disabled_join_config()
+    joinable._join_config = dist.algorithms.join._JoinConfig.construct_disabled_join_config()

@@ -138,6 +138,7 @@ class ShardedOptimizer(Optimizer):
     def _build(
         self, inner_class: InnerClass, options: Options, params: ParamsT, connect: bool = True
     ) -> None:
+        _torch.check_supported()
         if hasattr(self, "_engine"):  # some loops reset an optimizer by calling __init__ again
             self.close()
             del self._engine

@@ -53,6 +53,7 @@ class Engine:
     def __init__(
         self, inner_class: InnerClass, options: Options, groups: Groups, state: State
     ) -> None:
+        _torch.check_supported()
         self.inner_class, self.options = inner_class, options
         inner_class.device_of = options.state_device
         self.unsharded = inner_class.obstacle(groups)  # why every rank has all of the state
