@@ -31,6 +31,7 @@ class Registry:
         self.teams: weakref.WeakKeyDictionary[ProcessGroup, Team] = weakref.WeakKeyDictionary()
         self.teams_lock = threading.RLock()
         self.parked_communicators: dict[str, Any] = {}
+        self.exit_code: int | None = None  # of a child of multiprocessing, once it is known
 
         self.averagers: list[Averager] = []  # those that have hooks on parameters, oldest first
         self.backward: Backward | None = None  # the pass that is running, or that raised

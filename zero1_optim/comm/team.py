@@ -5,12 +5,15 @@ because a peer may still read them. Drops are counted up a tree, and rank 0 rele
 after the last, so nothing depends on when a rank's garbage collector runs. The last ends the team.
 """
 
+import contextlib
 import enum
 import logging
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -270,7 +273,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown)
 
 
+def _note_exit_code() -> None:
+    """In Python 3.13 a child of multiprocessing runs its finalizers when its error is gone.
+
+    It ends its threads earlier, in ``BaseProcess._bootstrap``, which knows the status.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_bootstrap":
+            registry.exit_code = frame.f_locals.get("exitcode")
+
+
+with contextlib.suppress(AttributeError, RuntimeError):  # then a crash looks like an early exit
+    threading._register_atexit(_note_exit_code)  # type: ignore[attr-defined]
+
+
 def _crashing() -> bool:
+    if registry.exit_code:
+        return True
     error = sys.exc_info()[1]  # set in a child of multiprocessing; a script sets last_value
     if isinstance(error, SystemExit):
         return error.code not in (0, None)
