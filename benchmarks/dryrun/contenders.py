@@ -21,8 +21,8 @@ IMPORTS = {"fsdp2": "torch.distributed.fsdp", "zero": "torch.distributed.optim"}
 
 
 class Trainer:
-    def __init__(self, case: Case, contender: Contender) -> None:
-        model = build_model(case.shape, getattr(torch, case.dtype), simdevice.DEVICE)
+    def __init__(self, case: Case, contender: Contender, device: str = simdevice.DEVICE) -> None:
+        model = build_model(case.shape, getattr(torch, case.dtype), device)
         self.parameters = sum(param.numel() for param in model.parameters())
         self._net, no_sync = (_fully_shard if contender.kind == "fsdp2" else _wrap)(model)
         self._accumulating = nullcontext if contender.always_sync else no_sync
@@ -33,8 +33,16 @@ class Trainer:
             optimizer.overlap_gather(self._net)
         for optimizer in self._optimizers if contender.average else ():
             WeightAverage(optimizer, 0.999)
-        self._ids = torch.zeros(case.tokens, dtype=torch.long, device=simdevice.DEVICE)
+        self._ids = torch.zeros(case.tokens, dtype=torch.long, device=device)
         self._micro_batches = case.micro_batches
+
+    @torch.no_grad()
+    def fill(self, vocabulary: int) -> None:
+        """Gives the weights and the tokens values, alike on all ranks, for a real device."""
+        torch.manual_seed(0)
+        for param in self._net.parameters():
+            param.normal_(0, 0.02)
+        self._ids.random_(vocabulary)
 
     def step(self, mark: Callable[[str], None]) -> None:
         for left in reversed(range(self._micro_batches)):
