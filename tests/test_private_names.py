@@ -218,7 +218,7 @@ def test_what_is_looked_up_in_the_compiler():
     weight.register_hook(lambda grad: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         weight.sum().backward()
-    assert errors == [-1]
+    assert errors == [-1] and callable(_torch._find("_dynamo.eval_frame.skip_code"))
 
     with pytest.raises(RuntimeError) as caught:
         guard.blank_like(weight).data_ptr()

@@ -393,7 +393,9 @@ def on_backward_error(callback: Callable[[], None]) -> None:
             callback()
             raise
 
-    autograd._engine_run_backward = skip_only_this(reporting)
+    # The compiler skips torch's own frames around it too. What it calls is left as it was.
+    _find("_dynamo.eval_frame.skip_code", id)(reporting.__code__)
+    autograd._engine_run_backward = reporting
 
 
 def thread_frames() -> dict[int, FrameType]:
