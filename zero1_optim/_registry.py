@@ -31,9 +31,11 @@ class Registry:
         self.teams: weakref.WeakKeyDictionary[ProcessGroup, Team] = weakref.WeakKeyDictionary()
         self.teams_lock = threading.RLock()
         self.parked_communicators: dict[str, Any] = {}
+        self.exit_code: int | None = None  # of a child of multiprocessing, once it is known
 
         self.averagers: list[Averager] = []  # those that have hooks on parameters, oldest first
         self.backward: Backward | None = None  # the pass that is running, or that raised
+        self.unsent: dict[Team, tuple[Backward, Any]] = {}  # what a pass that raised owes the peers
         self.backward_lock = threading.RLock()  # autograd runs hooks on a thread for each device
 
         self.wrappers: weakref.WeakKeyDictionary[nn.Module, Wrapper] = weakref.WeakKeyDictionary()
@@ -47,7 +49,7 @@ class Registry:
         self.unconnected: list[Engine] = []  # oldest first, which is the same on every rank
         self.connect_hook: RemovableHandle | None = None  # connects them before a forward pass
 
-        self.joining: dict[Team, Any] = {}  # each with its follower, once this rank has run out
+        self.joining: dict[Team, Any] = {}  # those that are inside Join, each with its session
         # By id(), each hidden parameter with its data, and what waits for that.
         self.arriving: dict[int, tuple[Tensor, Tensor, Callable[[], None]]] = {}
         self.guard: Any = None  # keeps its kernels registered

@@ -138,6 +138,7 @@ class ShardedOptimizer(Optimizer):
     def _build(
         self, inner_class: InnerClass, options: Options, params: ParamsT, connect: bool = True
     ) -> None:
+        _torch.check_supported()
         if hasattr(self, "_engine"):  # some loops reset an optimizer by calling __init__ again
             self.close()
             del self._engine
@@ -372,7 +373,7 @@ class ShardedOptimizer(Optimizer):
 
     @_torch.never_compile
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return FollowHook(self, self._engine, kwargs.get("divide_by_initial_world_size", True))
+        return FollowHook(self._engine, kwargs.get("divide_by_initial_world_size", True))
 
     @property
     def join_device(self) -> torch.device:

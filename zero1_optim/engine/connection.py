@@ -18,6 +18,7 @@ from ..comm.team import Holding, enlist
 from ..comm.transport.interface import nothing
 from ..ddp import discovery, modules
 from ..ddp.originals import Originals
+from ..gradients.backward import watch_for_errors
 from ..gradients.round import Reducer, drain
 from ..gradients.stand_in import abandon_gradients, make_gradients_plain
 from ..gradients.store import GradientStore
@@ -112,11 +113,15 @@ class Connection:
         return params
 
     def _connect(self, params: Parameters) -> None:
+        nbytes = params.trainable_bytes()
+        largest = min(
+            self._options.bucket_bytes(len(self.channel.topology.sharing), nbytes), nbytes
+        )
         for device in dict.fromkeys(params.devices):
             if device.type != "meta":
-                self.channel.connect(device)
-                if self.averager.all_reduces:
-                    self.channel.native(device)
+                self.channel.connect(device, largest, self.averager.all_reduces)
+                if device.type != "cpu":
+                    watch_for_errors()
 
     def _share_weights(self, tensors: list[Tensor], revocably: bool) -> None:
         """Copies rank 0's weights to all, as DDP does when it is built."""
