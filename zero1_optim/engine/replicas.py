@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .. import _torch
 from ..comm.channel import Channel
 from ..comm.gate import Meeting, Point, digest
+from ..comm.transport.native import back_on
 from ..gradients.source import Source
 from ..layout.checksum import checksums, joined_bytes, sample
 from ..layout.parameters import Parameters
@@ -50,7 +51,8 @@ class Replicas:
         self._versions = [-1] * len(params)
         self._written = b""  # what all ranks had written before the last step
         self._steps, self._some_whole = 0, False
-        self._started: list[tuple[Callable[[], Tensor], Callable[[int], str]]] = []
+        self._streams: dict[torch.device, torch.Stream] = {}  # of the last step
+        self._started: list[tuple[torch.device, Callable[[], Tensor], Callable[[int], str]]] = []
         self._verdicts: deque[tuple[Tensor, Callable[[int], str]]] = deque()
         self._unmeasured: set[int] = set()  # the parameters whose norm this step has yet to take
         self._norms: list[tuple[int, Tensor]] = []
@@ -66,7 +68,7 @@ class Replicas:
         norms, self._norms, self._unmeasured = self._norms, [], set()
         for device in dict.fromkeys(self._params.devices) if norms else ():
             if here := [pair for pair in norms if self._params.devices[pair[0]] == device]:
-                self._started.append(self._compare_on(device, here, []))
+                self._started.append((device, *self._compare_on(device, here, [])))
         self._versions = list(map(_torch.version, self._params.tensors))
         self._steps += 1
 
@@ -76,10 +78,10 @@ class Replicas:
     def collect(self) -> None:
         """Sends the last step's verdicts to the host. Sooner, they would wait for an all-gather."""
         while self._started:
-            judge, describe = self._started.pop(0)
-            first = judge()
-            verdict = torch.full((), _PENDING, device="cpu", pin_memory=not first.is_cpu)
-            self._verdicts.append((verdict.copy_(first, non_blocking=True), describe))
+            device, judge, describe = self._started.pop(0)
+            with back_on(self._streams.get(device)):  # a backward pass may be on another
+                verdict = torch.full((), _PENDING, device="cpu", pin_memory=device.type != "cpu")
+                self._verdicts.append((verdict.copy_(judge(), non_blocking=True), describe))
 
     def check_earlier_steps(self) -> None:
         while self._verdicts and (position := int(self._verdicts[0][0])) != _PENDING:
@@ -176,7 +178,7 @@ class Replicas:
             if exact or rough:
                 judge, describe = self._compare_on(device, exact, rough)
                 if not waits:
-                    self._started.append((judge, describe))
+                    self._started.append((device, judge, describe))
                 elif position := int(judge()):
                     found = describe(position - 1)
         problem = self._channel.gate.first_problem(found, _AWAITED) if waits else None
@@ -205,6 +207,8 @@ class Replicas:
     ) -> tuple[Callable[[], Tensor], Callable[[int], str]]:
         """What gives 1 + the first position that differs, or 0, and what describes a position."""
         params = self._params
+        if device.type != "cpu":
+            self._streams[device] = torch.accelerator.current_stream(device)
         exact = sorted(exact, key=lambda pair: str(pair[1].dtype))
         ends = list(itertools.accumulate(values.nbytes for _, values in exact))
         count, blocks = (

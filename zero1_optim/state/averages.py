@@ -117,7 +117,8 @@ class Averages:
 
     def _blend(self, average: Average, gather: Gather | None) -> None:
         assert average.decay is not None
-        weight, pairs = 1 - average.decay(average.count), []
+        weight = 1 - average.decay(average.count)
+        pairs: list[tuple[Tensor, Tensor]] = []
         total = sum(entry[KEY].numel() for entry in average.shard.parts.values())
         limit = chunk_numel(total, self._state.options.bucket_bytes(1, 24 * 4 * total))
         for param, entry in average.shard.parts.items():

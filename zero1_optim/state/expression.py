@@ -221,7 +221,8 @@ class _Evaluation:
             return expression.on(self._device)
         if isinstance(expression, Blank):
             shape = expression.shape if self._shape is None else self._shape
-            return torch.zeros((), dtype=expression.dtype, device=self._device).expand(shape)
+            zero = torch.zeros((), dtype=expression.dtype, device=self._device)
+            return zero.expand(shape)
         if not isinstance(expression, Call):
             raise RuntimeError(
                 "this tensor is no longer part of the optimizer's state, and its owner has freed "

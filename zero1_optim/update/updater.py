@@ -231,7 +231,8 @@ def gradients_of(slots: list[Slot], source: Source, copies: bool) -> list[Tensor
     for (_, copied), (factor, positions) in scaled.items():
         chosen = [grads[position] for position in positions]
         if isinstance(factor, Tensor):  # of the same dtype, to stay with one kernel
-            factor = factor.to(torch.promote_types(chosen[0].dtype.to_real(), torch.float32))
+            dtype = chosen[0].dtype.to_real()  # but a loss scale would underflow in fp16
+            factor = factor.to(torch.float32 if dtype is torch.float16 else dtype)
         if copied:
             _torch.foreach_mul_(chosen, factor)
             continue

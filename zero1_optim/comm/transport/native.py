@@ -35,14 +35,14 @@ class _Collective(Transfer):
     def finish(self) -> None:
         if self._work is not None:
             super().finish()
-            with _back_on(self._stream):
+            with back_on(self._stream):
                 self._work.wait()
                 self._then()
                 self._work, self._job, self._then = None, None, nothing
 
 
 @contextlib.contextmanager
-def _back_on(stream: torch.Stream | None) -> Iterator[None]:
+def back_on(stream: torch.Stream | None) -> Iterator[None]:
     """Works on the stream that launched a collective, and then has the current one wait for it.
 
     Its buffers go back to that stream's pool, so that is the one which must have waited.
