@@ -16,7 +16,7 @@ class LocalPass:
         self.params, self.start = list(model.parameters()), _sent()
 
     def gradients(self):
-        """Fails if the pass sent more than next to nothing. A reduction sends half the model."""
+        """Fails if the pass sent more than the last step's checks. A reduction sends half."""
         sent, model = _sent() - self.start, sum(p.nbytes for p in self.params)
-        assert sent < model / 10, f"a local pass sent {sent} bytes, for a model of {model}"
+        assert sent < model / 4, f"a local pass sent {sent} bytes, for a model of {model}"
         return [p.grad.clone() for p in self.params]

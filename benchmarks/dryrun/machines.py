@@ -50,7 +50,7 @@ class Machine:
 # Only the figures with a source here are other than estimates.
 MACHINES = {
     # H100s in one node. All-gathers of 2, 8, 32 and 128 MiB on 8 of them take 20, 43, 119 and
-    # 385 µs (Megatron-LM issue 5596). The host link is PCIe 5.
+    # 385 µs in a public report. The host link is PCIe 5.
     "nvlink": Machine(flops=600e12, memory=3.0e12, bus=320e9, latency=17e-6, host_link=55e9),
     # Consumer cards in one box, on PCIe 4. Six RTX 4090s reach 24.5 GB/s in a public run of
     # nccl-tests.

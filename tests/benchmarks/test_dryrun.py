@@ -22,7 +22,7 @@ SMALL = "layers=2,width=512,vocabulary=4096"
 
 def test_cases_and_contenders_as_people_type_them():
     case = Case.parse("1b:layers=3,tied=false-bf16-64-muon-accum4")
-    assert case == Case(case.name, Shape(3, 2048, 8192, 128256, False), "bfloat16", 64, True, 4)
+    assert case == Case(case.name, Shape(3, 2048, 8192, 128256, False), "bfloat16", 64, "muon", 4)
     assert Case.parse(f"{SMALL}-fp32-8").shape == Shape(2, 512, 2048, 4096, True)
     ours = Contender.parse("ours:bucket_cap_mb=0.5,shard_size=node,offload_state,overlap")
     assert ours.options == {"bucket_cap_mb": 0.5, "shard_size": "node", "offload_state": True}

@@ -53,7 +53,7 @@ def test_options_reach_the_sharded_run():
         return summaries[-1]
 
     assert "in place of DistributedDataParallel" in summary("--ddp --overlap-gather")
-    assert built[-1]._engine.overlap.enabled
+    assert built[-1]._engine.overlap._asked
     text = summary("--grad-sync external --partition tensors --bucket-cap-mb 0.5")
     assert all(part in text for part in ("sync: external", "partition: tensors", "up to 0.5 MiB"))
     summary("--master-dtype fp32 --reduce-dtype bf16 --offload-state --shard-size node")

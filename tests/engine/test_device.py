@@ -175,7 +175,7 @@ def test_a_plain_step_has_three_exchanges_between_the_hosts(wrap, grad_sync):
     train(job, 3, clip)
     Link.post = lambda link, tag, sends, *rest: posts.extend(sends) or post(link, tag, sends, *rest)
     train(job, 1, clip)
-    assert len(posts) == 3
+    assert len(posts) == (1 if wrap and grad_sync == "external" else 3)  # DDP needs none
 
 
 @on_device(2)
