@@ -62,7 +62,7 @@ def test_the_device_gets_only_the_ranks_share(way, tmp_path):
     resumed(torch.optim.AdamW)
     whole, expected = resumed(torch.optim.AdamW)
     if way == "run":
-        watcher.start({})
+        watcher.start({"bucket_cap_mb": 0.05})  # connecting takes a bucket's memory
     else:
         import zero1_optim.frameworks  # noqa: F401
     share, actual = resumed(torch.optim.AdamW if way == "run" else ShardedAdamW)

@@ -207,6 +207,7 @@ def before_new_parameter(callback: Callable[[Any], object]) -> None:
     """``Parameter(p)`` raises unless ``p.detach()`` has p's type, or that is exactly Parameter."""
     new = nn.Parameter.__new__
 
+    @only_inline
     @functools.wraps(new)
     def reporting(cls: Any, data: Any = None, *args: Any, **kwargs: Any) -> Any:
         callback(data)

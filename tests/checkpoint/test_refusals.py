@@ -78,7 +78,7 @@ def test_a_manifest_that_is_newer_edited_or_of_something_else(tmp_path):
         dist.barrier()
 
     for edited, words in [
-        (body | {"version": 3}, "version 3, but this release reads up to version 2; upgrade"),
+        (body | {"version": 4}, "version 4, but this release reads up to version 3; upgrade"),
         (body | {"world_size": 3}, "has been altered"),
         ([1, 2], "is not the manifest"),
     ]:

@@ -190,10 +190,11 @@ def test_summary_adds_up():
 
 
 def test_the_public_surface():
-    names = "ShardedAdamW ShardedOptimizer World estimate_memory init_distributed load_checkpoint"
+    names = "ShardedAdamW ShardedOptimizer WeightAverage World estimate_memory init_distributed"
     assert sorted(zero1_optim.__all__) == [
         "NotShardedWarning",
         *names.split(),
+        "load_checkpoint",
         "save_checkpoint",
         "sharded",
     ]

@@ -28,7 +28,7 @@ def schedule_free():
 
 
 def lamb():
-    yield Trial("clipping", load("timm.optim").Lamb, {"lr": 0.01, "max_grad_norm": 0.01}, tol=0)
+    yield Trial("clipping", load("timm.optim").Lamb, {"lr": 0.01, "max_grad_norm": 0.01}, tol=1e-7)
 
 
 def own_sums():

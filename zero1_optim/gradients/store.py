@@ -263,7 +263,7 @@ class GradientStore:
         assert whole is not None
         if isinstance(factor, Tensor) or factor != 1:
             whole = (whole.clone() if keep else whole).mul_(factor)
-        contiguous = self.layout.params.locals[gradient.param].is_contiguous()
+        contiguous = self.layout.params.locals[gradient.param].stride() == whole.stride()
         return whole if contiguous else self._blank(gradient.param).copy_(whole)
 
     def _assemble(self, gradients: list[Gradient]) -> None:

@@ -214,6 +214,7 @@ ShardedState.forward(READING_METHODS, ShardedState.read)
 _torch.allow_foreach(ShardedState)
 
 
+@_torch.only_inline
 def _before_new_parameter(data: Any) -> None:
     if type(data) is ShardedState:
         data.dissolved()
