@@ -325,7 +325,8 @@ class LocalState:
             for was, now in enumerate(map(new.numbers.get, map(id, old.tensors)))
             if now is not None and old.shapes[was] == new.shapes[now]
         }
-        if len(kept) < len(old):
+        returning = (new.numbers.keys() - old.numbers.keys()) & set(map(id, self.view.state))
+        if len(kept) < len(old) or returning:  # a dormant view's entries would not be folded
             self.state()
         edits = self.stage(kept)
         if difference := self.difference(edits):
