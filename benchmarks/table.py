@@ -3,6 +3,7 @@
 import statistics
 
 from benchmarks.contenders import CONTENDERS
+from benchmarks.markdown import table_lines
 from benchmarks.results import Result
 
 LEGEND = """\
@@ -15,15 +16,7 @@ loss gap: the largest relative difference from the first row, over all steps and
 
 
 def format_table(result: Result) -> str:
-    rows = [_cells(result, name) for name in result.entries]
-    columns: list[list[str]] = []
-    for heading in rows[0]:
-        cells = [row[heading] for row in rows]
-        if any(cells):
-            width = max(3, *map(len, [heading, *cells]))
-            pad, rule = (str.rjust, ":".rjust(width, "-")) if columns else (str.ljust, "-" * width)
-            columns.append([pad(heading, width), rule, *(pad(c or "-", width) for c in cells)])
-    lines = [f"| {' | '.join(line)} |" for line in zip(*columns)]
+    lines = table_lines([_cells(result, name) for name in result.entries])
     size = f"one model size is {result.model_bytes / 1e6:.1f} MB"
     title = f"{result.case.name}: {result.case.describe()}, on {result.device}; {size}"
     return "\n".join([title, "", *lines])

@@ -2,6 +2,7 @@
 
 from benchmarks.dryrun.machines import MACHINES
 from benchmarks.dryrun.results import Result
+from benchmarks.markdown import table_lines
 
 _RATES = "\n".join(f"  {name}: {machine.describe()}" for name, machine in MACHINES.items())
 LEGEND = f"""\
@@ -13,15 +14,8 @@ syncs, meetings: the host's waits for the device and for other hosts. copied: GB
 
 
 def format_table(result: Result) -> str:
-    rows = [_cells(result, name) for name in result.entries]
-    columns: list[list[str]] = []
-    for heading in rows[0]:
-        cells = [row[heading] for row in rows]
-        if any(cells):
-            width = max(3, *map(len, [heading, *cells]))
-            pad, rule = (str.rjust, ":".rjust(width, "-")) if columns else (str.ljust, "-" * width)
-            columns.append([pad(heading, width), rule, *(pad(c or "-", width) for c in cells)])
-    return "\n".join([result.describe(), "", *(f"| {' | '.join(row)} |" for row in zip(*columns))])
+    lines = table_lines([_cells(result, name) for name in result.entries])
+    return "\n".join([result.describe(), "", *lines])
 
 
 def _cells(result: Result, name: str) -> dict[str, str]:

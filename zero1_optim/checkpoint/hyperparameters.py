@@ -18,16 +18,8 @@ _SHOWN_NUMEL = 4
 
 def check_same_hyperparameters(ranks: Ranks) -> None:
     mine = ranks.each(lambda: describe(ranks.engine.groups)) if ranks.size > 1 else {}
-    if ranks.same(mine):
-        return
-    first, *others = ranks.share(mine)
-    for rank, theirs in enumerate(others, start=1):
-        for key in first | theirs:
-            if first.get(key) != theirs.get(key):
-                raise refusal(
-                    f"{key} is {theirs.get(key, 'unset')} on {ranks.name(rank)} but "
-                    f"{first.get(key, 'unset')} on {ranks.name(0)}"
-                )
+    if difference := ranks.first_difference(mine, "unset"):
+        raise refusal(difference)
 
 
 def refusal(difference: str) -> RuntimeError:

@@ -73,6 +73,20 @@ class Ranks:
     def same(self, value: Any) -> bool:
         return self._channel is None or self._channel.gate.same(value, self._point.value)
 
+    def first_difference(self, mine: dict[str, str], missing: str) -> str | None:
+        """Names a key whose text differs from the first rank's. ``missing`` stands for none."""
+        if self.same(sorted(mine.items())):
+            return None
+        first, *others = self.share(mine)
+        for rank, theirs in enumerate(others, start=1):
+            for key in first | theirs:
+                if first.get(key) != theirs.get(key):
+                    return (
+                        f"{key} is {theirs.get(key, missing)} on {self.name(rank)} but "
+                        f"{first.get(key, missing)} on {self.name(0)}"
+                    )
+        return None
+
     def differing(self, digests: dict[str, bytes]) -> set[str]:
         """The keys whose digests are not the same everywhere. The keys and lengths must be."""
         if self._channel is None or not digests:

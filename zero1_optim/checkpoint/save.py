@@ -211,17 +211,8 @@ def _check_same_model(ranks: Ranks, weights: Weights) -> None:
         shape = weights.shape(name)
         form = "present" if shape is None else f"{weights.values[name].dtype} {tuple(shape)}"
         mine[name] = form if stored_as == name else f"tied to {stored_as}"
-    if ranks.same(sorted(mine.items())):
-        return
-    first, *others = ranks.share(mine)
-    for rank, theirs in enumerate(others, start=1):
-        for name in first | theirs:
-            if first.get(name) != theirs.get(name):
-                raise ValueError(
-                    f"{name} is {theirs.get(name, 'absent')} on {ranks.name(rank)} but "
-                    f"{first.get(name, 'absent')} on {ranks.name(0)}; pass the same model on "
-                    "every rank"
-                )
+    if difference := ranks.first_difference(mine, "absent"):
+        raise ValueError(f"{difference}; pass the same model on every rank")
 
 
 def _write(parts: dict[Path, dict[str, Any]]) -> dict[str, File]:
