@@ -23,7 +23,7 @@ from tests.reference import (
     use_native_transport,
 )
 from zero1_optim import ShardedAdamW, load_checkpoint, save_checkpoint
-from zero1_optim.update import slots
+from zero1_optim.update import proxies
 
 ARGUMENTS = {
     "Adadelta": {"lr": 1.0, "weight_decay": 0.1},
@@ -194,7 +194,7 @@ def test_dealt_tensors_are_updated_in_slices_and_saved(tmp_path):
             load_checkpoint(tmp_path / "checkpoint", job.module, job.opt)
         clipped(job, 2)
 
-    slots.CPU_SLICE_NUMEL = 50
+    proxies.CPU_SLICE_NUMEL = 50
     for name, arguments in ARGUMENTS.items():
         if name not in ("Muon", "Adafactor"):
             print(name)

@@ -27,7 +27,7 @@ from tests.harness import cpu_only, ranks, run
 from tests.reference import batch, clip, compare, mlp, rank, train
 from zero1_optim import _torch
 from zero1_optim.comm import monitor
-from zero1_optim.overlap import guard
+from zero1_optim.update.overlap import guard
 
 SOURCE = Path(_torch.__file__).read_text()
 

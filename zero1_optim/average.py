@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 
 from . import _torch
-from .comm.gate import Point
+from .comm.control import Operation
 from .optimizer import ShardedOptimizer
 
 
@@ -38,7 +38,7 @@ class WeightAverage:
         if not callable(decay):
             _decay_at(decay, 0)
         self._optimizer, engine = bare, bare._engine
-        engine.meet(Point.AVERAGE)
+        engine.handshake(Operation.AVERAGE)
         self._average = engine.local.averages.add(partial(_decay_at, decay))
 
     @contextlib.contextmanager
@@ -46,11 +46,11 @@ class WeightAverage:
         """The model holds the averages inside it, and then its weights again. All ranks enter."""
         engine = self._optimizer._engine
         averages = engine.local.averages
-        engine.meet(Point.SWAP)
+        engine.handshake(Operation.SWAP)
         index, channel = averages.all.index(self._average), engine.sharers
-        if channel is not None and not channel.gate.same(index, Point.SWAP.value):
+        if channel is not None and not channel.all_equal(index, Operation.SWAP.value):
             raise RuntimeError("the ranks swap in different averages; swap in the same on all")
-        with averages.swapped(self._average, partial(engine.meet, Point.SWAP_END)):
+        with averages.swapped(self._average, partial(engine.handshake, Operation.SWAP_END)):
             yield
 
     def __reduce__(self) -> NoReturn:

@@ -25,7 +25,7 @@ from torch.optim.optimizer import ParamsT
 
 from . import _torch
 from ._registry import registry
-from .comm.gate import Point
+from .comm.control import Operation
 from .ddp import discovery
 from .engine import loss_scale
 from .engine.engine import Engine
@@ -39,10 +39,10 @@ from .layout.options import Options
 from .layout.parameters import Groups, Parameters, hyperparameters, listed
 from .state import state_dicts
 from .state.averages import STATE_DICT_KEY
-from .update.attributes import own_attributes
-from .update.construction import Forgetful, append_group, as_groups, check_last_is_new
-from .update.inner import InnerClass, check_constructor, cloned_class
-from .update.subclasses import torch_base
+from .update.inner.attributes import own_attributes
+from .update.inner.construction import Forgetful, append_group, as_groups, check_last_is_new
+from .update.inner.inner_class import InnerClass, check_constructor, cloned_class
+from .update.inner.subclasses import torch_base
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 
@@ -504,7 +504,7 @@ def shard_in_place(optimizer: Any, options: Options, front: type = _ForOneClass)
     set_class(optimizer, _combined(front, inner_class.cls, was_plain=True))
     try:
         optimizer._start(inner_class, options, share_weights=False)
-        optimizer._engine.fold(Point.BUILD)
+        optimizer._engine.fold(Operation.BUILD)
     except BaseException:
         if hasattr(optimizer, "_engine"):
             optimizer._engine.retire()

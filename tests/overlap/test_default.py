@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from tests import simdevice
 from tests.harness import SIMULATED, ranks
 from tests.reference import ADAMW, clip, compare, mlp, train
-from zero1_optim.overlap import overlap
+from zero1_optim.update.overlap import overlap
 
 on_device = functools.partial(ranks, backend=SIMULATED)
 

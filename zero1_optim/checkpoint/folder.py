@@ -15,8 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import data_folders
+from .foreign_files import refuse_broken_links, refuse_stranger
 from .manifest import COPY_NAME, FILE_NAME, FORMAT, RESTORE, File, Manifest, is_manifest
-from .strangers import refuse_broken_links, refuse_stranger
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _READ_BYTES = 1 << 20
@@ -202,7 +202,7 @@ def commit(path: Path, manifest: Manifest) -> None:
     os.replace(data / FILE_NAME, path / FILE_NAME)
 
 
-def settle(path: Path, data: str) -> None:
+def remove_superseded(path: Path, data: str) -> None:
     """Makes the commit of a data folder durable, and removes the checkpoint before it."""
     _sync(path)
     _sync(path / data)  # which no longer has the draft

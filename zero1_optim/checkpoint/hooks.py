@@ -21,7 +21,7 @@ _LOADING = ("load_state_dict_pre", "load_state_dict_post")
 def divided_state_dict(ranks: Ranks) -> Divided:
     local = ranks.engine.local
     if local.updater is not None:
-        local.shard.share_forms()  # or each rank would ask all others
+        local.shard.exchange_metadata()  # or each rank would ask all others
     whole = super(ShardedOptimizer, ranks.optimizer).state_dict
     divided = ranks.each(lambda: Divided(local, whole()))
     if difference := divided.difference():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import _torch
-from ..comm.gate import Point
+from ..comm.control import Operation
 from ..engine.background_save import finish_save
 from ..optimizer import ShardedOptimizer
 from ..state.state_dicts import stage_parts
@@ -18,7 +18,7 @@ from . import averages, fit, folder, hooks
 from .manifest import Manifest
 from .ranks import Ranks
 from .saved import Saved
-from .slices import Slices
+from .tensor_parallel import TensorParallel
 from .weights import Weights
 
 _NOTHING = object()  # in place of ``extra``, where nothing was saved
@@ -64,11 +64,11 @@ def _nothing_is_missing(path: str | os.PathLike[str]) -> Iterator[None]:
 def _load_together(
     path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer
 ) -> Any:
-    ranks = Ranks(Point.LOAD_CHECKPOINT, model, optimizer)
+    ranks = Ranks(Operation.LOAD_CHECKPOINT, model, optimizer)
     ranks.engine.local.averages.check_not_swapped("load_checkpoint()")
     ranks.each(finish_save)
     root = ranks.each(lambda: folder.local_path(path))
-    if (slices := Slices.of(model, ranks)) is None:
+    if (slices := TensorParallel.of(model, ranks)) is None:
         manifest = _find(ranks, root)
         return _NOTHING if manifest is None else _load(ranks, root, manifest, model)
     whole = slices.each(lambda: _find(ranks, root))
@@ -145,7 +145,7 @@ def _load_weights(path: str | os.PathLike[str], model: nn.Module) -> Any:
     root = folder.local_path(path)
     if (manifest := folder.find_manifest(root)) is None:
         return _NOTHING
-    if (slices := Slices.of(model, None)) is not None:
+    if (slices := TensorParallel.of(model, None)) is not None:
         root = slices.locate(root, manifest)
         manifest = folder.read_manifest(root)
     same_size = dist.is_initialized() and dist.get_world_size() == manifest.world_size

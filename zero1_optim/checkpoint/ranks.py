@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..comm.gate import Point
+from ..comm.control import Operation
 from ..comm.monitor import name_ranks
-from ..comm.star import Star
+from ..comm.side_channel import SideChannel
 from ..layout.parameters import Parameters
 from ..layout.topology import Topology
 from ..optimizer import ShardedOptimizer
@@ -20,15 +20,15 @@ T = TypeVar("T")
 class Ranks:
     """Making one is a meeting of all ranks, so all must then call the same methods in turn."""
 
-    def __init__(self, point: Point, model: nn.Module, optimizer: ShardedOptimizer) -> None:
+    def __init__(self, operation: Operation, model: nn.Module, optimizer: ShardedOptimizer) -> None:
         if not isinstance(model, nn.Module) or not isinstance(optimizer, ShardedOptimizer):
             raise TypeError(
-                f"{point.value} takes a path, a torch.nn.Module and a ShardedOptimizer, not a "
+                f"{operation.value} takes a path, a torch.nn.Module and a ShardedOptimizer, not a "
                 f"{type(model).__name__} and a {type(optimizer).__name__}; pass the optimizer "
                 "from under any wrapper, and use state_dict() for a plain one"
             )
-        self.optimizer, self.engine, self._point = optimizer, optimizer._engine, point
-        self.engine.meet(point)
+        self.optimizer, self.engine, self._operation = optimizer, optimizer._engine, operation
+        self.engine.handshake(operation)
         self.params = Parameters(self.engine.groups)  # with those that are left out
         self._channel = self.engine.channel
         channel = self._channel
@@ -42,11 +42,11 @@ class Ranks:
         return [number for key, number in keys if key not in sharded]
 
     def name(self, rank: int) -> str:
-        return self._channel.monitor.name([rank]) if self._channel else name_ranks([rank])
+        return self._channel.name([rank]) if self._channel else name_ranks([rank])
 
     def each(self, action: Callable[[], T]) -> T:
         """Runs an action everywhere. If it raises on one rank, all raise."""
-        return self.engine.attempt(self._point, action)
+        return self.engine.run_on_all(self._operation, action)
 
     def first(self, action: Callable[[], object]) -> None:
         """Runs an action on the first rank. If it raises, all raise."""
@@ -64,14 +64,14 @@ class Ranks:
         """`conclude` for another thread to call once, whatever this one does meanwhile."""
         if self._channel is None:
             return lambda work, commit: commit([work()])
-        star = Star(self._channel.team, "a background save")
+        star = SideChannel(self._channel.context, "a background save")
         return partial(_conclude_apart, star, self.rank, list(map(self.name, range(self.size))))
 
     def share(self, value: Any) -> list[Any]:
-        return self._channel.gate.share(value, self._point.value) if self._channel else [value]
+        return self._channel.all_gather(value, self._operation.value) if self._channel else [value]
 
     def same(self, value: Any) -> bool:
-        return self._channel is None or self._channel.gate.same(value, self._point.value)
+        return self._channel is None or self._channel.all_equal(value, self._operation.value)
 
     def first_difference(self, mine: dict[str, str], missing: str) -> str | None:
         """Names a key whose text differs from the first rank's. ``missing`` stands for none."""
@@ -93,14 +93,14 @@ class Ranks:
             return set()
         # A bit that is set in the union of the digests and in that of their complements differs.
         mine = b"".join(digests.values())
-        both = self._channel.gate.union(mine + bytes(b ^ 0xFF for b in mine), self._point.value)
+        both = self._channel.bitwise_or(mine + bytes(b ^ 0xFF for b in mine), self._operation.value)
         clashes = bytes(one & zero for one, zero in zip(both, both[len(mine) :]))
         width = len(mine) // len(digests)
         return {key for i, key in enumerate(digests) if any(clashes[i * width : (i + 1) * width])}
 
 
 def _conclude_apart(
-    star: Star,
+    star: SideChannel,
     rank: int,
     names: list[str],
     work: Callable[[], T],

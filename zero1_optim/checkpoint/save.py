@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 from torch import Tensor, nn
 
 from .. import _torch
-from ..comm.gate import Point
+from ..comm.control import Operation
 from ..engine.background_save import BackgroundSave, wait_for_save
 from ..engine.interruptions import check_planned
 from ..optimizer import ShardedOptimizer
@@ -22,7 +22,7 @@ from .hooks import divided_state_dict
 from .hyperparameters import check_same_hyperparameters
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters
 from .ranks import Ranks
-from .slices import Slices
+from .tensor_parallel import TensorParallel
 from .values import check_loadable, fingerprints
 from .weights import MODULES, Weights
 
@@ -74,14 +74,14 @@ def save_checkpoint(
     """
     if isinstance(model, nn.Module) and any(map(_torch.is_dtensor, model.parameters())):
         check_planned()
-    ranks = Ranks(Point.SAVE_CHECKPOINT, model, optimizer)
+    ranks = Ranks(Operation.SAVE_CHECKPOINT, model, optimizer)
     failed = ranks.each(wait_for_save)
     ranks.engine.has_peers()  # processes that are strangers would sweep each other's data
     if not ranks.same(bool(background)):
         raise ValueError("background= differs between the ranks; pass the same on all")
     root = ranks.each(lambda: folder.local_path(path))
     failed = [save for save in failed if save.is_replaced_by(str(root), ranks.engine)]
-    if (slices := Slices.of(model, ranks)) is not None:
+    if (slices := TensorParallel.of(model, ranks)) is not None:
         # The slices agree through the mesh's collectives, which only the training thread may use.
         slices.save(ranks, root, lambda place: _save(ranks, place, model, extra, background=False))
     else:
@@ -244,4 +244,4 @@ def _commit(
             )
     with folder.writing(root):
         folder.commit(root, manifest)
-    folder.settle(root, manifest.data)
+    folder.remove_superseded(root, manifest.data)

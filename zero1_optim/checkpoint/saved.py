@@ -12,8 +12,8 @@ from ..engine.engine import Engine
 from ..layout.parameters import Parameters, listed
 from ..layout.plan import Piece, whole_plan
 from ..state.averages import KEY
+from ..state.reshard import reshard
 from ..update.masters import MASTER
-from ..update.reshard import reshard
 from ..update.updater import State
 from . import folder, state
 from .fit import shape_mismatch

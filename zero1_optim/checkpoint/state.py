@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..comm import codec
 from ..layout.parameters import Groups
-from ..update.reshard import Deferred
+from ..state.reshard import Deferred
 from ..update.updater import State
 from .values import check_loadable, is_dense
 

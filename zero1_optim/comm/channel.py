@@ -13,11 +13,11 @@ import torch.distributed as dist
 from .. import _torch
 from ..layout.topology import Topology
 from .address import node_name
-from .gate import digest
+from .context import CommContext
+from .control import digest
 from .link import FIRST_MEMBER_TAG, Worker
 from .malloc import retain_freed_buckets
 from .rpc import Service
-from .team import Team
 from .transport.hybrid import HybridNative, HybridPairwise
 from .transport.interface import Transport, nothing
 from .transport.native import Native
@@ -32,14 +32,14 @@ class Channel:
     """It shares no queue with the user's collectives, nor over gloo with another optimizer's."""
 
     def __init__(
-        self, group: dist.ProcessGroup, team: Team, number: int, timeout: timedelta
+        self, group: dist.ProcessGroup, context: CommContext, number: int, timeout: timedelta
     ) -> None:
         self._group: Any = weakref.ref(group)  # so that the user can destroy it
-        self.team, self.number = team, number
-        self.gate, self.monitor = team.gate, team.monitor
-        self.rank, self.size = team.link.rank, team.link.size
+        self.context, self.number = context, number
+        self.control, self.monitor = context.control, context.monitor
+        self.rank, self.size = context.link.rank, context.link.size
         self.topology = Topology.flat(self.rank, self.size)
-        self.copier, self._services = team.rpc.copier, team.rpc.services
+        self.copier, self._services = context.rpc.copier, context.rpc.services
         self._worker, self._timeout = Worker("buckets"), timeout
         self._tag = FIRST_MEMBER_TAG + 4 * number
         self._pairwise: Pairwise | None = None
@@ -54,7 +54,9 @@ class Channel:
     def divide(self, shard_size: int | str | None) -> None:
         """Forms the shard groups. All ranks call this together, before `connect`."""
         if shard_size == "node":
-            nodes = self.gate.share(digest(node_name()), "the comparison of the ranks' nodes")
+            nodes = self.control.all_gather(
+                digest(node_name()), "the comparison of the ranks' nodes"
+            )
             self.topology = Topology.of_nodes(self.rank, nodes)
         elif shard_size is not None:
             self.topology = Topology.of_size(self.rank, self.size, int(shard_size))
@@ -66,25 +68,25 @@ class Channel:
             self._add_transport(device)
         if all_reduces:
             self.native(device)
-        self.team.communicators.warm_up(device, bucket_bytes)
+        self.context.communicators.warm_up(device, bucket_bytes)
 
     def _add_transport(self, device: torch.device) -> None:
-        kind, team, topology = device.type, self.team, self.topology
+        kind, context, topology = device.type, self.context, self.topology
         name, waiter = self._kind_of_backend(device)
         backend, hybrid = functools.partial(self._backend, device, name), len(topology.groups) > 1
         if kind == "cpu":
             retain_freed_buckets()
-            self._mesh = team.mesh(self._timeout)
+            self._mesh = context.mesh(self._timeout)
         if kind in PAIRWISE_DEVICES:
             rest = self._worker, self._tag + 1
             self._transports[kind] = self._pairwise = (
-                HybridPairwise(team, self._mesh, topology, *rest)
+                HybridPairwise(context, self._mesh, topology, *rest)
                 if hybrid
-                else Pairwise(team, self._mesh, topology.sharing, *rest)
+                else Pairwise(context, self._mesh, topology.sharing, *rest)
             )
         elif hybrid:
             within, across = backend(topology.groups), backend(list(zip(*topology.groups)))
-            self._transports[kind] = HybridNative(team, within, across, name, waiter)
+            self._transports[kind] = HybridNative(context, within, across, name, waiter)
         else:
             self._transports[kind] = self.native(device)
 
@@ -99,10 +101,10 @@ class Channel:
 
     def _backend(self, device: torch.device, name: str, parts: Sequence[Sequence[int]]) -> Any:
         if name != "gloo":
-            return self.team.communicators.backend(self._group(), device, self._timeout, parts)
+            return self.context.communicators.backend(self._group(), device, self._timeout, parts)
         members = next(part for part in parts if self.rank in part)
-        store = dist.PrefixStore(f"{self.number}/{device.type}/{members}", self.team.store)
-        return self.team.link.another_gloo(store, self._timeout, members)
+        store = dist.PrefixStore(f"{self.number}/{device.type}/{members}", self.context.store)
+        return self.context.link.another_gloo(store, self._timeout, members)
 
     def on(self, device: torch.device) -> Transport:
         return self._transports[device.type]
@@ -112,14 +114,14 @@ class Channel:
         if device.type not in self._whole:
             name, waiter = self._kind_of_backend(device)
             backend = self._backend(device, name, [range(self.size)])
-            self.team.communicators.warm_up(device, 0)
-            self._whole[device.type] = Native(self.team, backend, name, waiter)
+            self.context.communicators.warm_up(device, 0)
+            self._whole[device.type] = Native(self.context, backend, name, waiter)
         return self._whole[device.type]
 
     def broadcasters(self, device: torch.device) -> list[Transport]:
         """A broadcast from the first owner in each of these, in turn, spreads rank 0's tensor."""
         if device.type == "cpu":  # gloo's forwards along a tree, and the pairwise exchange does not
-            return [Native(self.team, self._mesh.gloo, "gloo", self._worker)]
+            return [Native(self.context, self._mesh.gloo, "gloo", self._worker)]
         transport = self.on(device)
         if isinstance(transport, HybridNative) and self.topology.owner == 0:
             return [transport.across, transport]
@@ -132,7 +134,7 @@ class Channel:
     def host_total(self, values: list[float]) -> list[float]:
         """Sums over the ranks. Only for a job that runs `ahead_of_buckets`."""
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        return self.team.link.combine(self._tag, tensor, torch.add).tolist()
+        return self.context.link.combine(self._tag, tensor, torch.add).tolist()
 
     def serve(self, name: str, service: Service) -> None:
         """Answers `ask` on a thread of its own, until `withdraw`."""

@@ -25,7 +25,7 @@ Messages = Iterable[tuple[int, Tensor]]
 Posted = list[tuple[int, Any]]
 
 FOREVER = timedelta(days=3650)
-GATE_TAG, NOTICE_TAG, REPLY_TAG, STAR_TAG, FIRST_MEMBER_TAG = range(5)
+CONTROL_TAG, NOTICE_TAG, REPLY_TAG, SIDE_TAG, FIRST_MEMBER_TAG = range(5)
 NOTICE_BYTES = 8192
 _FIRST_UNUSED_TAG = 1 << 30
 

@@ -70,7 +70,7 @@ class Monitor:
     def name(self, peers: Iterable[int]) -> str:
         return name_ranks(self.ranks[peer] for peer in peers)
 
-    def passed_gate(self) -> None:
+    def note_handshake(self) -> None:
         self._baseline = self._started()  # first, so that another thread reads too little at worst
         self._passed += 1
 
@@ -86,7 +86,7 @@ class Monitor:
             "passed": self._passed,
             "waiting": bool(self._waiting),
             "following": self.following,
-            "started": self._started_since_gate(),
+            "started": self._started_since_handshake(),
             "call": call,
             "with us": call is not None and _has_rank(group, self.ranks[asker]),
             "inside": [call is not None and group is watched() for watched in self._groups],
@@ -113,7 +113,7 @@ class Monitor:
         return RuntimeError(self.failure)
 
     @contextlib.contextmanager
-    def together(self, doing: str) -> Iterator[None]:
+    def propagating_errors(self, doing: str) -> Iterator[None]:
         """Marks work that the peers count on: an error here must not leave them waiting."""
         try:
             yield
@@ -125,12 +125,12 @@ class Monitor:
             raise
 
     @contextlib.contextmanager
-    def uninterrupted(self, doing: str) -> Iterator[None]:
-        """`together` for work whose own errors are raised on all ranks alike, unlike Ctrl-C."""
+    def propagating_interrupts(self, doing: str) -> Iterator[None]:
+        """`propagating_errors` for work whose own errors are raised on all ranks alike, unlike Ctrl-C."""
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
-            with self.together(doing):
+            with self.propagating_errors(doing):
                 raise
 
     def wait(
@@ -164,7 +164,7 @@ class Monitor:
             count > mine.get(backend, count)
             and (inside or (backend != "gloo" and not status["call"]))
             for theirs, mine, inside in zip(
-                status["started"], self._started_since_gate(), status["inside"]
+                status["started"], self._started_since_handshake(), status["inside"]
             )
             for backend, count in theirs.items()
         )
@@ -265,7 +265,7 @@ class Monitor:
     def _started(self) -> list[dict[str, int]]:
         return [_torch.operations_started(group) for group in self._groups]
 
-    def _started_since_gate(self) -> list[dict[str, int]]:
+    def _started_since_handshake(self) -> list[dict[str, int]]:
         pairs = zip(self._started(), self._baseline)
         return [{name: n - then.get(name, 0) for name, n in now.items()} for now, then in pairs]
 

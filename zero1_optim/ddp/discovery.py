@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
 from .._registry import registry
-from . import modules
+from ..layout import modules
 from .wrapper import Intent, Wrapper
 
 
@@ -29,8 +29,8 @@ def watch(
             before_new(ddp)
             registry.wrappers[ddp] = Wrapper(ddp)
             registry.wrappers_made += 1
-            for originals in list(registry.originals):
-                originals.note_wrapper()
+            for overwritten in list(registry.overwritten):
+                overwritten.note_wrapper()
 
     @_torch.never_compile
     def forward(ddp: nn.Module) -> None:

@@ -14,7 +14,7 @@ from ..comm.channel import Channel
 from ..comm.monitor import name_ranks
 from ..layout.options import Options
 from ..layout.parameters import Parameters, hyperparameters
-from ..update.inner import InnerClass
+from ..update.inner.inner_class import InnerClass
 
 _AWAITED = "the comparison of the ranks' optimizers"
 _SAME_MODEL = "build the same model on every rank, and pass its parameters in the same order"
@@ -100,8 +100,8 @@ def check_setup(
         ],
         "names": params.names,
     }
-    if not channel.gate.same(mine, _AWAITED):
-        first, *others = channel.gate.share(mine, _AWAITED)
+    if not channel.all_equal(mine, _AWAITED):
+        first, *others = channel.all_gather(mine, _AWAITED)
         for rank, other in enumerate(others, 1):
             for what, theirs, ours, remedy in _differences(other, first):
                 raise ValueError(_sentence(channel, rank, what, theirs, ours, remedy))
@@ -110,7 +110,7 @@ def check_setup(
 def hyperparameter_difference(
     channel: Channel, params: Parameters, inner_class: InnerClass
 ) -> str | None:
-    first, *others = channel.gate.share(show_hyperparameters(params, inner_class), _AWAITED)
+    first, *others = channel.all_gather(show_hyperparameters(params, inner_class), _AWAITED)
     for rank, other in enumerate(others, 1):
         for difference in _group_differences(other, first):
             return _sentence(channel, rank, *difference)
@@ -118,11 +118,11 @@ def hyperparameter_difference(
 
 
 def gradient_difference(channel: Channel, params: Parameters, stepping: list[bool] | None) -> str:
-    shared = channel.gate.share(stepping, _AWAITED)
+    shared = channel.all_gather(stepping, _AWAITED)
     masks = {rank: mask for rank, mask in enumerate(shared) if mask is not None}
     number = next(i for i in range(len(params)) if len({mask[i] for mask in masks.values()}) > 1)
-    having = channel.monitor.name(rank for rank, mask in masks.items() if mask[number])
-    lacking = channel.monitor.name(rank for rank, mask in masks.items() if not mask[number])
+    having = channel.name(rank for rank, mask in masks.items() if mask[number])
+    lacking = channel.name(rank for rank, mask in masks.items() if not mask[number])
     return (
         f"{params.label(number)} has a gradient on {having} but none on {lacking}; set a "
         "gradient to None on all ranks or on none"
@@ -130,7 +130,7 @@ def gradient_difference(channel: Channel, params: Parameters, stepping: list[boo
 
 
 def _sentence(channel: Channel, rank: int, what: str, theirs: str, ours: str, remedy: str) -> str:
-    name = channel.monitor.name
+    name = channel.name
     return f"{what} {theirs} on {name([rank])} but {ours} on {name([0])}; {remedy}"
 
 

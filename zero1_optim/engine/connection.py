@@ -11,17 +11,18 @@ from torch import Tensor
 
 from .. import _torch
 from .._registry import registry
+from ..comm.all_gather import Gather
 from ..comm.channel import Channel
-from ..comm.gate import Point
-from ..comm.gather import Gather
-from ..comm.team import Holding, enlist
+from ..comm.context import Holding, enlist
+from ..comm.control import Operation
 from ..comm.transport.interface import nothing
-from ..ddp import discovery, modules
-from ..ddp.originals import Originals
+from ..ddp import discovery
+from ..ddp.overwritten import OverwrittenWeights
 from ..gradients.backward import watch_for_errors
 from ..gradients.round import Reducer, drain
 from ..gradients.stand_in import abandon_gradients, make_gradients_plain
 from ..gradients.store import GradientStore
+from ..layout import modules
 from ..layout.checksum import checksums
 from ..layout.dtensors import locals_of
 from ..layout.parameters import Groups, Layout, Parameters, Partition, listed
@@ -38,10 +39,10 @@ class Connection:
     def __init__(self, engine: "Engine", group: dist.ProcessGroup) -> None:
         self._engine, self._options, self.averager = engine, engine.options, engine.averager
         timeout = self._options.timeout or _torch.group_timeout(group)
-        self._team, number = enlist(group, self, timeout)
-        self.channel = Channel(group, self._team, number, timeout)
+        self._context, number = enlist(group, self, timeout)
+        self.channel = Channel(group, self._context, number, timeout)
         self.stepper = Stepper(self.averager, engine.local, engine.overlap)
-        self.originals = Originals(self.channel.monitor.ranks)
+        self.overwritten = OverwrittenWeights(self.channel.ranks)
         self._wrapped: set[int] = set()  # by id(), the parameters that a wrapper has had
         self._looked: object = None  # what `select` had last seen
         if not engine.unsharded:
@@ -56,7 +57,7 @@ class Connection:
     def select(self, groups: Groups) -> set[int] | None:
         """The parameters to shard, by id(), or None for all. Any rank may call this alone."""
         keys = set(map(id, listed(groups)))
-        found = discovery.replicas(keys, self.channel.monitor.ranks)
+        found = discovery.replicas(keys, self.channel.ranks)
         # Ranks collect a wrapper at different times, so its end must change nothing.
         return (
             found
@@ -71,7 +72,7 @@ class Connection:
         self._looked = registry.wrappers_made, list(map(id, params.left_out()))
         live = modules.live_modules()
         params.names = agreement.find_names(params, live)
-        agreement.check_replicated(params, live, channel.monitor.ranks)
+        agreement.check_replicated(params, live, channel.ranks)
         unsynced = _not_synced_by_ddp(params) if share_weights else []
         uncopied = len(params) - len(unsynced) if share_weights else 0
         agreement.check_setup(channel, engine.inner_class, self._options, params, uncopied)
@@ -79,7 +80,7 @@ class Connection:
             channel.divide(self._options.shard_size)
         engine.partition = self._agree_on_partition()
         layout = Layout.make(params, self._options, engine.partition, channel.topology)
-        with channel.monitor.together("the planning of the shards"):
+        with channel.propagating_errors("the planning of the shards"):
             self.fetch_gradients()
             self._connect(params)
             self._share_weights(unsynced, revocably=only is None)
@@ -93,21 +94,21 @@ class Connection:
 
     def _agree_on_partition(self) -> Partition:
         engine = self._engine
-        mine = engine.attempt(Point.REPAIR, partial(engine.choose_partition, engine.groups))
+        mine = engine.run_on_all(Operation.REPAIR, partial(engine.choose_partition, engine.groups))
         needs_whole = bytes(not cut for cut in mine.by_elements)
-        anywhere = self.channel.gate.union(needs_whole, "the planning of the shards")
+        anywhere = self.channel.bitwise_or(needs_whole, "the planning of the shards")
         return mine._replace(by_elements=tuple(not whole for whole in anywhere))
 
     def admit(self, added: Groups) -> Parameters:
         """Checks the parameters of new groups. Returns those to shard, with rank 0's values."""
         engine, channel = self._engine, self.channel
         keys = {*map(id, listed(added)), *itertools.islice(engine.params.numbers, 1)}
-        only = discovery.replicas(keys, channel.monitor.ranks)
+        only = discovery.replicas(keys, channel.ranks)
         params = Parameters(added, set() if only is None and self._wrapped else only)
         unsynced = _not_synced_by_ddp(params)
         uncopied = len(params) - len(unsynced)
         agreement.check_setup(channel, engine.inner_class, self._options, params, uncopied)
-        with channel.monitor.together(Point.ADD_GROUP.value):
+        with channel.propagating_errors(Operation.ADD_GROUP.value):
             self._connect(params)
             self._share_weights(unsynced, revocably=only is None and not self.stepper.steps)
         return params
@@ -127,13 +128,13 @@ class Connection:
         """Copies rank 0's weights to all, as DDP does when it is built."""
         if not tensors:
             return
-        gate, awaited = self.channel.gate, "the comparison of the ranks' weights"
+        control, awaited = self.channel.control, "the comparison of the ranks' weights"
         mine = b"".join(n.to_bytes(8, "little", signed=True) for n in checksums(locals_of(tensors)))
-        first = gate.union(mine if self.channel.rank == 0 else bytes(len(mine)), awaited)
+        first = control.bitwise_or(mine if self.channel.rank == 0 else bytes(len(mine)), awaited)
         differs = [mine[at : at + 8] != first[at : at + 8] for at in range(0, len(mine), 8)]
         own = locals_of(itertools.compress(tensors, differs)) if revocably else []
         values = [tensor.detach().to("cpu", copy=True) for tensor in own]
-        anywhere = itertools.compress(tensors, gate.union(bytes(differs), awaited))
+        anywhere = itertools.compress(tensors, control.bitwise_or(bytes(differs), awaited))
         params = Parameters([{"params": list(anywhere)}])
         layout = Layout.make(params, self._options, None, self.channel.topology)
         for device in dict.fromkeys(params.devices):
@@ -144,13 +145,13 @@ class Connection:
                         if layout.device(bucket) == device:
                             gather.share([bucket._replace(owner=0)], transport)
                     gather.finish_all()
-        self.originals.keep(own, values, list(map(id, tensors)))
+        self.overwritten.keep(own, values, list(map(id, tensors)))
 
     def fetch_gradients(self) -> None:
         """Returns when all ranks have theirs: a collective started sooner could stall answers."""
         if self.averager.reducer is not None:
             make_gradients_plain(self.averager.reducer.store)
-            self.channel.gate.union(b"\0", "the last reading of the gradients")
+            self.channel.bitwise_or(b"\0", "the last reading of the gradients")
 
     # Repairing, after a parameter has changed or a backward pass has raised.
 
@@ -158,13 +159,13 @@ class Connection:
         """Any rank may call this alone. The others repair at whichever meeting they come to."""
         if self._to_repair(keep_up):
             if registry.backward is not None:
-                registry.backward.await_peers(self._team)  # meetings go in order, and may repair
+                registry.backward.await_peers(self._context)  # meetings go in order, and may repair
             if numbers := self._to_repair(keep_up):
-                self.channel.gate.request_repair(numbers)
+                self.channel.control.request_repair(numbers)
 
     def _to_repair(self, keep_up: bool) -> list[int]:
         """Other optimizers count too, as a backward pass may finish their rounds with ours."""
-        members: Any = self._team.members.copy().items()
+        members: Any = self._context.members.copy().items()
         others = [n for n, m in members if m.averager.broken or (keep_up and m.has_grown)]
         return others + [self.channel.number] * (keep_up and self._stale())
 
@@ -191,12 +192,14 @@ class Connection:
         return False
 
     def repair(self, members: list["Connection"]) -> None:
-        gate, monitor = self.channel.gate, self.channel.monitor
+        control, monitor = self.channel.control, self.channel.monitor
         facts = [
             (m.averager.broken, m.averager.round, m._stale(), not m.averager.dropped)
             for m in members
         ]
-        union = gate.union(bytes(map(bool, itertools.chain(*facts))), Point.REPAIR.value)
+        union = control.bitwise_or(
+            bytes(map(bool, itertools.chain(*facts))), Operation.REPAIR.value
+        )
         broken, running, stale, wanted = (
             {*itertools.compress(members, union[i::4])} for i in range(4)
         )
@@ -206,7 +209,7 @@ class Connection:
                 "went on or never got that far, so their gradients cannot be paired up; restart "
                 "from a checkpoint"
             )
-        with monitor.together(Point.REPAIR.value):
+        with monitor.propagating_errors(Operation.REPAIR.value):
             drain([member.averager.broken_round() for member in members if member in broken])
         for member in members:
             if member in stale:
@@ -216,36 +219,38 @@ class Connection:
 
     def begin_following(self) -> None:
         """Under Join, the shard will hold other ranks' gradients, of which DDP gives this none."""
-        self._engine.overlap.settle()
+        self._engine.overlap.drain_pending_gathers()
         if self.averager.reducer is not None:
             abandon_gradients(self.averager.reducer.store)
 
     # Ending.
 
     def close(self, orderly: bool) -> None:
-        team = self._team
-        orderly = orderly and team.monitor.failure is None
+        context = self._context
+        orderly = orderly and context.monitor.failure is None
         try:
             if orderly:
-                self._engine.meet(Point.CLOSE)
+                self._engine.handshake(Operation.CLOSE)
                 self._engine.local.let_go(orderly=True)
                 self.fetch_gradients()
-                others = [member for member in team.members.copy().values() if member is not self]
-                team.communicators.destroy(not all(member.closed for member in others))
+                others = [
+                    member for member in context.members.copy().values() if member is not self
+                ]
+                context.communicators.destroy(not all(member.closed for member in others))
         finally:
             self._engine.retire()
-        if orderly or team.monitor.failure is not None:
-            team.await_release(self.channel.number)
+        if orderly or context.monitor.failure is not None:
+            context.await_release(self.channel.number)
 
     def drop_state(self) -> None:
         """For this rank alone. The team calls `release_state` once all have dropped it."""
-        self._team.drop(self.channel.number, Holding.STATE)
+        self._context.drop(self.channel.number, Holding.STATE)
 
     def drop(self, weights_arriving: bool) -> None:
         """Likewise for `release`, and then for the gradients."""
-        team, number = self._team, self.channel.number
-        team.drop(number, Holding.MEMBERSHIP, self.channel.idle() if weights_arriving else None)
-        drop_gradients = partial(team.drop, number, Holding.GRADIENTS)
+        context, number = self._context, self.channel.number
+        context.drop(number, Holding.MEMBERSHIP, self.channel.idle() if weights_arriving else None)
+        drop_gradients = partial(context.drop, number, Holding.GRADIENTS)
         if self.averager.reducer is None:
             drop_gradients()
         else:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from .._registry import registry
+from ..comm.context import all_arrive
 from ..comm.launch import launched_ranks
-from ..comm.team import all_arrive
 
 if TYPE_CHECKING:
     from .engine import Engine

@@ -13,20 +13,21 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..comm.channel import Channel
-from ..comm.gate import Point
-from ..ddp import discovery, modules
+from ..comm.control import Operation
+from ..ddp import discovery
 from ..gradients import claims
 from ..gradients.averager import Averager
-from ..gradients.backward import Backward
+from ..gradients.backward import BackwardPass
 from ..gradients.stand_in import abandon_gradients
+from ..layout import modules
 from ..layout.notice import notify_not_sharded, notify_plain
 from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, Parameters, Partition, listed
-from ..overlap.overlap import Overlap
 from ..state import state_dicts
 from ..state.local_state import LocalState
-from ..update.inner import InnerClass
-from ..update.partition import Partitioner
+from ..update.inner.inner_class import InnerClass
+from ..update.inner.partition import Partitioner
+from ..update.overlap.overlap import Overlap
 from ..update.updater import State
 from . import deferred_connect, interruptions, loss_scale
 from .background_save import after_save, finish_save
@@ -46,7 +47,12 @@ class Status(enum.Enum):
 
 _UNCONNECTED = (Status.NEW, Status.UNLAUNCHED)
 # The joint operations of an optimizer that is not sharded.
-_ALWAYS_JOINT = (Point.ADD_GROUP, Point.SAVE_CHECKPOINT, Point.LOAD_CHECKPOINT, Point.CLOSE)
+_ALWAYS_JOINT = (
+    Operation.ADD_GROUP,
+    Operation.SAVE_CHECKPOINT,
+    Operation.LOAD_CHECKPOINT,
+    Operation.CLOSE,
+)
 
 
 class Engine:
@@ -143,7 +149,7 @@ class Engine:
         else:
             self.connection, self.status = Connection(self, group), Status.CONNECTED
             channel = self.connection.channel
-            channel.gate.meet(Point.BUILD, channel.number)
+            channel.control.handshake(Operation.BUILD, channel.number)
             if self.unsharded:
                 notify_plain(self.inner_class.name, self.unsharded)
         self.lay_out(share_weights)
@@ -153,7 +159,7 @@ class Engine:
     def prepare(self, keep_up: bool = True) -> None:
         """All ranks call this before a joint operation."""
         self.check_open()
-        Backward.settle()
+        BackwardPass.settle()
         if self.connection is not None:
             self.connection.stepper.settle()
         if self.status in _UNCONNECTED and dist.is_initialized():
@@ -224,7 +230,7 @@ class Engine:
         connection, reducer = self.connection, self.averager.reducer
         assert connection is not None and reducer is not None
         notify_plain(self.inner_class.name, reason)
-        with connection.channel.monitor.together("the gathering of the optimizer's state"):
+        with connection.channel.propagating_errors("the gathering of the optimizer's state"):
             if _torch.running_task() == -1:
                 connection.fetch_gradients()
                 reducer.store.free()
@@ -239,20 +245,20 @@ class Engine:
 
     # Joint operations.
 
-    def meet(self, point: Point) -> None:
-        if point in (Point.LOAD_STATE, Point.LOAD_CHECKPOINT):
+    def handshake(self, operation: Operation) -> None:
+        if operation in (Operation.LOAD_STATE, Operation.LOAD_CHECKPOINT):
             self.torn = None
-        saving = point is Point.SAVE_CHECKPOINT
+        saving = operation is Operation.SAVE_CHECKPOINT
         with interruptions.saving(self) if saving else contextlib.nullcontext():
-            if point in _ALWAYS_JOINT or not self.unsharded:
+            if operation in _ALWAYS_JOINT or not self.unsharded:
                 self.prepare()
-            if (channel := self._channel_for(point)) is not None:
-                channel.gate.meet(point, channel.number)
+            if (channel := self._channel_for(operation)) is not None:
+                channel.control.handshake(operation, channel.number)
             elif self.params.changed():  # which a plain step has no need to know
                 self._lay_out_alone()
 
-    def _channel_for(self, point: Point) -> Channel | None:
-        return self.channel if point in _ALWAYS_JOINT else self.sharers
+    def _channel_for(self, operation: Operation) -> Channel | None:
+        return self.channel if operation in _ALWAYS_JOINT else self.sharers
 
     def _lay_out_alone(self) -> None:
         if self.connection is None:
@@ -262,33 +268,33 @@ class Engine:
             self.inner_class.regroup(self.groups)
             self.local.move_to(self.whole_layout(params))
 
-    def attempt(self, point: Point, action: Callable[[], T]) -> T:
+    def attempt(self, operation: Operation, action: Callable[[], T]) -> T:
         """Runs an action on every rank, and raises on all of them if it raises on one."""
-        if (channel := self._channel_for(point)) is None:
+        if (channel := self._channel_for(operation)) is None:
             return action()
         try:
             result = action()
         except Exception as error:
-            channel.gate.first_problem(f"{type(error).__name__}: {error}", point.value)
+            channel.first_problem(f"{type(error).__name__}: {error}", operation.value)
             raise
-        problem = channel.gate.first_problem(None, point.value)
+        problem = channel.first_problem(None, operation.value)
         if problem is not None:
-            culprit = channel.monitor.name(problem[:1])
-            raise RuntimeError(f"{point.value} failed on {culprit}: {problem[1]}")
+            culprit = channel.name(problem[:1])
+            raise RuntimeError(f"{operation.value} failed on {culprit}: {problem[1]}")
         return result
 
     def add_group(self, append: Callable[[], Groups]) -> None:
         """The new plan waits for the next backward pass or step, so that many calls share one."""
         self.prepare(keep_up=False)
         if (channel := self.channel) is not None:
-            channel.gate.meet(Point.ADD_GROUP, channel.number)
+            channel.control.handshake(Operation.ADD_GROUP, channel.number)
 
         def checked() -> Parameters:
             params = Parameters(added := append())
             self.choose_partition(added)
             return params
 
-        params = self.attempt(Point.ADD_GROUP, checked)
+        params = self.run_on_all(Operation.ADD_GROUP, checked)
         obstacle = self.inner_class.obstacle(params.groups)
         if self.connection is not None:
             params = self.connection.admit(params.groups)
@@ -299,25 +305,25 @@ class Engine:
             claims.claim_more(self.averager, params.tensors)
         self.grown = True
 
-    def fold(self, point: Point) -> None:
+    def fold(self, operation: Operation) -> None:
         """Takes the loop's edits into the parts now, which frees what it has made whole.
 
         Edits that differ between the ranks stay, for the next step to find.
         """
         if self.local.updater is not None:
-            edits = self.attempt(point, self.local.stage)
+            edits = self.run_on_all(operation, self.local.stage)
             if not self.local.difference(edits):
                 with self.local.changing(edits):
                     pass
                 self.local.publish()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        point = Point.LOAD_STATE
-        self.meet(point)
+        operation = Operation.LOAD_STATE
+        self.handshake(operation)
         stage = partial(state_dicts.stage, self.local, state_dict)
-        loaded, channel = self.attempt(point, stage), self.sharers
+        loaded, channel = self.run_on_all(operation, stage), self.sharers
         digests = (state_dicts.sampled(self.local, state_dict, fetch) for fetch in (False, True))
-        if channel and not any(channel.gate.same(mine, point.value) for mine in digests):
+        if channel and not any(channel.all_equal(mine, operation.value) for mine in digests):
             del loaded
             self.leave_sharding("the ranks load different states; load the same on every rank")
             loaded = stage()
@@ -351,7 +357,7 @@ class Engine:
     def keep_up_unsharded(self) -> None:
         """Before a step that the ranks need not take together."""
         self.check_open()
-        self.overlap.settle()
+        self.overlap.drain_pending_gathers()
         if self._may_need_updater() and self.params.changed():
             self._lay_out_alone()
         self._claim()

@@ -5,24 +5,24 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from ..comm.gate import Point
+from ..comm.control import Operation
 from ..layout.parameters import listed
 from .engine import Engine
 
 
 @contextlib.contextmanager
 def full_state(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> Iterator[None]:
-    engine.meet(Point.FULL_STATE)
-    chosen = engine.attempt(Point.FULL_STATE, lambda: _chosen(engine, params))
+    engine.handshake(Operation.FULL_STATE)
+    chosen = engine.run_on_all(Operation.FULL_STATE, lambda: _chosen(engine, params))
     if engine.local.updater is not None:
-        engine.local.shard.share_forms()
+        engine.local.shard.exchange_metadata()
         engine.local.view.make_whole(chosen)
         engine.local.shard.wait_for_readers()  # as the loop may go on to collectives of its own
     try:
         yield
     finally:  # as with the plain optimizer, edits that were made before an exception stay
-        engine.meet(Point.FULL_STATE_END)
-        engine.fold(Point.FULL_STATE_END)
+        engine.handshake(Operation.FULL_STATE_END)
+        engine.fold(Operation.FULL_STATE_END)
 
 
 def _chosen(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> list[Tensor]:

@@ -15,9 +15,9 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from .. import _torch
-from ..comm.gate import Point
-from ..comm.roll_call import all_present
-from ..gradients.backward import Backward
+from ..comm.control import Operation
+from ..comm.rendezvous import all_present
+from ..gradients.backward import BackwardPass
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -26,7 +26,7 @@ _ROOT = Path(__file__).parent.parent
 _WORKING = tuple(
     str(_ROOT / name) for name in ("checkpoint", "comm", "engine", "gradients", "overlap", "update")
 )
-_SAVE = Point.SAVE_CHECKPOINT.value
+_SAVE = Operation.SAVE_CHECKPOINT.value
 _REMEDY = (
     "Nothing was saved, and any earlier checkpoint is intact. To save on a signal, set a flag in "
     "the handler, and save between two steps once the ranks have agreed on it"
@@ -49,9 +49,9 @@ def saving(engine: "Engine") -> Iterator[None]:
         )
     interrupt = sys.exc_info()[1]
     try:
-        Backward.settle()
+        BackwardPass.settle()
         channel = engine.channel
-        present = engine.closed or not channel or all_present(channel.team, _SAVE)
+        present = engine.closed or not channel or all_present(channel.context, _SAVE)
         if present:
             yield
     except RuntimeError as error:

@@ -6,7 +6,7 @@ passes and steps an iteration has. So a thread follows whatever they do at the g
 Note [Turns under Join]
     On a rank that has run out, the main thread launches Join's and DDP's collectives, and the
     follower launches ours. On an accelerator they must keep the order of the other ranks: see Note
-    [Launch order]. So those meet at `Point.JOIN_TURN` before each of Join's counts and each forward
+    [Launch order]. So those meet at `Operation.JOIN_TURN` before each of Join's counts and each forward
     pass of a wrapper. That meeting lets the main thread launch what belongs to it, and the follower
     launches only while the main thread waits for the next.
 """
@@ -28,24 +28,28 @@ from .. import _torch
 from .._registry import registry
 from ..comm import codec
 from ..comm.channel import Channel
-from ..comm.gate import Point
+from ..comm.context import CommContext
+from ..comm.control import Operation
 from ..comm.link import Worker
 from ..comm.rpc import stream_apart
-from ..comm.team import Team
 from ..ddp import discovery
 from ..gradients.backward import finish_rounds
-from ..gradients.source import Source
+from ..gradients.step_gradients import StepGradients
 from ..layout.parameters import hyperparameters
 from ..state.edits import Edits
 from ..state.local_state import LocalState
-from ..update.reshard import map_value
+from ..state.reshard import map_value
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 
 def lead(
-    channel: Channel, local: LocalState, gradients: Source, edits: Edits | None, written: list[int]
+    channel: Channel,
+    local: LocalState,
+    gradients: StepGradients,
+    edits: Edits | None,
+    written: list[int],
 ) -> None:
     """In a step, offers the ranks that have run out all that the loop has done meanwhile.
 
@@ -70,19 +74,21 @@ def lead(
     channel.serve("step", serve)
     try:
         _find_leader(channel)
-        channel.gate.union(b"\0", Point.STEP.value)  # until the followers have their copies
+        channel.bitwise_or(b"\0", Operation.STEP.value)  # until the followers have their copies
     finally:
         channel.withdraw("step")
 
 
-def follow(channel: Channel, local: LocalState, gradients: Source) -> tuple[Source, Edits | None]:
+def follow(
+    channel: Channel, local: LocalState, gradients: StepGradients
+) -> tuple[StepGradients, Edits | None]:
     """The other side of `lead`."""
     params, edits = local.layout.params, local.stage()
     leader, owner = _find_leader(channel), channel.topology.owner
     told = channel.ask(leader, "step", "its step, under Join", owner=owner)
     if told["state"]:
         edits = local.edits((edits.entries if edits else {}) | told["state"])
-    channel.gate.union(b"\0", Point.STEP.value)
+    channel.bitwise_or(b"\0", Operation.STEP.value)
     for number, weights in told["weights"].items():
         params.locals[number].data.copy_(weights)
     for group, values in zip(params.groups, told["groups"]):
@@ -95,47 +101,49 @@ def follow(channel: Channel, local: LocalState, gradients: Source) -> tuple[Sour
 def _find_leader(channel: Channel) -> int:
     active = bytearray(channel.size)
     active[channel.rank] = not channel.following
-    return channel.gate.union(bytes(active), Point.STEP.value).index(1)
+    return channel.bitwise_or(bytes(active), Operation.STEP.value).index(1)
 
 
 class FollowHook(JoinHook):
     def __init__(self, engine: "Engine", divide_by_all: bool) -> None:
         engine.prepare()
         self.engine, self.divide_by_all = engine, divide_by_all
-        self.team = engine.channel.team if engine.channel else None
+        self.context = engine.channel.context if engine.channel else None
         if "join" not in registry.watching:
             registry.watching.add("join")
             _torch.around_join(_inside, _before_count, _before_wrapper)
 
     @_torch.never_compile
     def main_hook(self) -> None:
-        if self.team is not None:
-            future = registry.joining[self.team].follow().future
+        if self.context is not None:
+            future = registry.joining[self.context].follow().future
             if future.done():
                 future.result()
 
     @_torch.never_compile
     def post_hook(self, is_last_joiner: bool) -> None:
-        if self.team in registry.joining:  # else another optimizer's hook has seen to the team
-            registry.joining.pop(self.team).finish()
+        if self.context in registry.joining:  # else another optimizer's hook has seen to the team
+            registry.joining.pop(self.context).finish()
 
 
 @contextlib.contextmanager
 def _inside(join: Join) -> Iterator[None]:
     members = _torch.join_members(join)
-    hooks = [hook for _, hook in members if isinstance(hook, FollowHook) and hook.team]
+    hooks = [hook for _, hook in members if isinstance(hook, FollowHook) and hook.context]
     for hook in hooks:
-        assert hook.team is not None
-        if hook.team not in registry.joining:
-            registry.joining[hook.team] = _Session(hook.team, join, hook.engine.params.devices)
-        notify = functools.partial(registry.joining[hook.team].notify, hook)
+        assert hook.context is not None
+        if hook.context not in registry.joining:
+            registry.joining[hook.context] = _Session(
+                hook.context, join, hook.engine.params.devices
+            )
+        notify = functools.partial(registry.joining[hook.context].notify, hook)
         _set_up(hook.engine, notify, hook.divide_by_all)
     try:
         yield
     finally:
         for hook in hooks:
             _set_up(hook.engine, lambda: None, True)
-            registry.joining.pop(hook.team, None)  # type: ignore[arg-type]
+            registry.joining.pop(hook.context, None)  # type: ignore[arg-type]
 
 
 def _set_up(engine: "Engine", notify: Callable[[], None], divide_by_all: bool) -> None:
@@ -163,8 +171,8 @@ def _before_wrapper(ddp: Any) -> None:
 class _Session:
     """One team, for as long as it is inside one Join."""
 
-    def __init__(self, team: Team, join: Join, devices: list[torch.device]) -> None:
-        self.join, self._team, self._devices = join, team, devices
+    def __init__(self, context: CommContext, join: Join, devices: list[torch.device]) -> None:
+        self.join, self._context, self._devices = join, context, devices
         self.joinables, hooks = zip(*_torch.join_members(join))
         self._first = hooks[0] if isinstance(hooks[0], FollowHook) else None
         self._follower: _Follower | None = None
@@ -178,7 +186,7 @@ class _Session:
     def take_turn(self) -> None:
         """Before the main thread launches for Join or for DDP. See Note [Turns under Join]."""
         if self._takes_turns and self._follower is None:
-            self._team.gate.meet(Point.JOIN_TURN)
+            self._context.control.handshake(Operation.JOIN_TURN)
         elif self._takes_turns and self._follower is not None:
             self._follower.await_turn()
 
@@ -199,15 +207,15 @@ class _Session:
 
     def follow(self) -> "_Follower":
         if self._follower is None:
-            members: list[Any] = list(self._team.members.values())
+            members: list[Any] = list(self._context.members.values())
             for member in members:
                 member.begin_following()
-            self._follower = _Follower(self._team, self._devices, self._takes_turns)
+            self._follower = _Follower(self._context, self._devices, self._takes_turns)
         return self._follower
 
     def finish(self) -> None:
         if self._follower is None:
-            self._team.gate.meet(Point.JOIN_END)
+            self._context.control.handshake(Operation.JOIN_END)
         else:
             self._follower.finish()
 
@@ -219,13 +227,15 @@ class _Follower:
     reach only after the follower has done its part.
     """
 
-    def __init__(self, team: Team, devices: list[torch.device], takes_turns: bool) -> None:
-        self._team, self._worker, self._takes_turns = team, Worker("join"), takes_turns
+    def __init__(
+        self, context: CommContext, devices: list[torch.device], takes_turns: bool
+    ) -> None:
+        self._context, self._worker, self._takes_turns = context, Worker("join"), takes_turns
         self._waiting: Future[Future[None]] = Future()  # the main thread, and what lets it go on
         self._streams = {d: stream_apart(d) for d in set(devices) if d.type != "cpu"}
         for device, stream in self._streams.items():
             stream.wait_stream(torch.get_device_module(device).current_stream(device))
-        team.monitor.following = True
+        context.monitor.following = True
         self.future = self._worker.submit(self._follow)
 
     def await_turn(self) -> None:
@@ -240,29 +250,31 @@ class _Follower:
             self.future.result()
         finally:
             self._worker.stop()
-            self._team.monitor.following = False
+            self._context.monitor.following = False
         for device, stream in self._streams.items():
             torch.get_device_module(device).current_stream(device).wait_stream(stream)
 
     def _follow(self) -> None:
-        team = self._team
-        members: dict[int, Any] = team.members
-        with team.monitor.together("Join"):
+        context = self._context
+        members: dict[int, Any] = context.members
+        with context.monitor.propagating_errors("Join"):
             for device, stream in self._streams.items():
                 torch.get_device_module(device).set_device(device)
                 torch.get_device_module(device).set_stream(stream)
-            while (meeting := team.gate.meet(None)).point is not Point.JOIN_END:
-                if self._takes_turns and meeting.point is not Point.BACKWARD:
-                    team.monitor.wait(self._waiting, "Join")
-                if meeting.point is Point.JOIN_TURN:
+            while (
+                handshake := context.control.handshake(None)
+            ).operation is not Operation.JOIN_END:
+                if self._takes_turns and handshake.operation is not Operation.BACKWARD:
+                    context.monitor.wait(self._waiting, "Join")
+                if handshake.operation is Operation.JOIN_TURN:
                     turn, self._waiting = self._waiting.result(), Future()
                     turn.set_result(None)
-                elif meeting.point is Point.BACKWARD_END:
-                    finish_rounds(team, meeting)
-                elif meeting.point is Point.STEP:
-                    members[meeting.member].stepper.follow(meeting)
-                elif meeting.point not in (Point.BACKWARD, Point.DDP_FORWARD):
-                    raise team.monitor.fail(
-                        f"{meeting.point.value} needs every rank, but some have run out of inputs; "
+                elif handshake.operation is Operation.BACKWARD_END:
+                    finish_rounds(context, handshake)
+                elif handshake.operation is Operation.STEP:
+                    members[handshake.member].stepper.follow(handshake)
+                elif handshake.operation not in (Operation.BACKWARD, Operation.DDP_FORWARD):
+                    raise context.monitor.fail(
+                        f"{handshake.operation.value} needs every rank, but some have run out of inputs; "
                         "call it outside Join"
                     )

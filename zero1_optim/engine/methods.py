@@ -18,16 +18,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
-from ..comm.gate import Point
-from ..comm.gather import Gather
-from ..gradients.source import Source
+from ..comm.all_gather import Gather
+from ..comm.control import Operation
+from ..gradients.step_gradients import StepGradients
 from ..layout.parameters import listed
-from ..update import packages
-from ..update.subclasses import own_methods, torch_base, writes_with_state
+from ..update.inner import packages
+from ..update.inner.subclasses import own_methods, torch_base, writes_with_state
 from ..update.whole_shard import WholeShard
 from .engine import Engine
 
-_AWAITED = Point.METHOD.value
+_AWAITED = Operation.METHOD.value
 
 
 _ALWAYS_JOINT = ("train", "eval", "update_hessian")
@@ -94,12 +94,12 @@ class _Touches(TorchFunctionMode):
 
 
 def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
-    engine.meet(Point.METHOD)
+    engine.handshake(Operation.METHOD)
     updater, channel, layout = engine.local.updater, engine.sharers, engine.layout
     assert isinstance(updater, WholeShard)
     local = engine.local
     edits = local.stage()
-    if channel is not None and not channel.gate.same(name, _AWAITED):
+    if channel is not None and not channel.all_equal(name, _AWAITED):
         raise RuntimeError(
             f"this rank called {name}() while others called another method of the optimizer; "
             "call the same on all ranks"
@@ -118,20 +118,22 @@ def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
         outcome.wrote_gradients = _stamps(after) != before
 
     reducer, tracking = engine.averager.reducer, torch.is_grad_enabled()
-    source = Source(layout, reducer.store if reducer else None)
+    source = StepGradients(layout, reducer.store if reducer else None)
     source.take([param.grad for param in layout.params.tensors])
     stepped = [bool(local.shard.parts.get(param)) for param in layout.params.tensors]
     mine = [[*each, False, False] for each in (updater.live(), source.stepping, stepped)]
-    mine[0][-2:] = local.view.awake, bool(edits and edits.entries)
+    mine[0][-2:] = local.view.active, bool(edits and edits.entries)
     *updated, in_use, edited = _anywhere(engine, *mine)
     if edited and (difference := local.difference(edits)):
         raise ValueError(difference)
     gather = Gather(layout, 2 * layout.bucket_bytes)
-    together = channel.monitor.together(_AWAITED) if channel else contextlib.nullcontext()
-    with together, torch.inference_mode(False), torch.no_grad():
+    propagating_errors = (
+        channel.propagating_errors(_AWAITED) if channel else contextlib.nullcontext()
+    )
+    with propagating_errors, torch.inference_mode(False), torch.no_grad():
         with local.stepping(edits, in_use):
             updater.call(action, updated, source, gather)
-            updater.group_values.settle([True] * len(updated))
+            updater.group_values.synchronize([True] * len(updated))
         flags = [touches.any, outcome.wrote_gradients, outcome.value is not None]
         touched, wrote_gradients, returned = _anywhere(engine, flags)
         if touched and channel is not None:
@@ -139,8 +141,8 @@ def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
         gather.finish_all()
         if in_use:
             local.publish()
-    value = engine.attempt(Point.METHOD, outcome.result)
-    partial = returned and channel is not None and not channel.gate.same(_show(value), _AWAITED)
+    value = engine.run_on_all(Operation.METHOD, outcome.result)
+    partial = returned and channel is not None and not channel.all_equal(_show(value), _AWAITED)
     if wrote_gradients or partial:
         raise RuntimeError(
             f"{name}() runs on each rank's shard, so it cannot "
@@ -174,4 +176,4 @@ def _show(value: Any) -> Any:
 def _anywhere(engine: Engine, *flags: list[bool]) -> list[bool]:
     """For each position, whether any of the lists has it set on any rank."""
     mine = bytes(map(any, zip(*flags)))
-    return list(map(bool, engine.sharers.gate.union(mine, _AWAITED) if engine.sharers else mine))
+    return list(map(bool, engine.sharers.bitwise_or(mine, _AWAITED) if engine.sharers else mine))

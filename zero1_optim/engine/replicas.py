@@ -20,18 +20,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .. import _torch
 from ..comm.channel import Channel
-from ..comm.gate import Meeting, Point, digest
+from ..comm.control import Handshake, Operation, digest
 from ..comm.transport.native import back_on
-from ..gradients.source import Source
+from ..gradients.step_gradients import StepGradients
 from ..layout.checksum import checksums, joined_bytes, sample
 from ..layout.parameters import Parameters
-from ..update.inner import InnerClass
+from ..update.inner.inner_class import InnerClass
 from . import agreement
 
 _BITS = 1 << 16  # a parameter is flagged by its number modulo this
 _PENDING = -1
 _KEPT_STEPS = 16  # for which the CPU keeps its views of the samples
-_AWAITED = Point.STEP.value
+_AWAITED = Operation.STEP.value
 _ALIKE = "load or edit weights alike on every rank"
 
 
@@ -45,7 +45,7 @@ class Agreed(NamedTuple):
     gradients: int
 
 
-class Replicas:
+class ReplicaCheck:
     def __init__(self, params: Parameters, channel: Channel, inner_class: InnerClass) -> None:
         self._params, self._channel, self._inner_class = params, channel, inner_class
         self._versions = [-1] * len(params)
@@ -94,7 +94,7 @@ class Replicas:
 
     # Before the meeting.
 
-    def brief(self, gradients: Source) -> tuple[Agreed, bytes]:
+    def brief(self, gradients: StepGradients) -> tuple[Agreed, bytes]:
         """The digests, and a bit for each parameter that has been written since the last step."""
         params, written = self._params, b""
         if (versions := list(map(_torch.version, params.tensors))) != self._versions:
@@ -123,10 +123,10 @@ class Replicas:
     # After it. Every rank takes the same branches, as they follow from the meeting.
 
     def difference(
-        self, meeting: Meeting, gradients: Source, unaveraged: bool, whole: bool
+        self, handshake: Handshake, gradients: StepGradients, unaveraged: bool, whole: bool
     ) -> str | None:
         """What differs between the ranks, with a remedy."""
-        channel, params, agreed = self._channel, self._params, Agreed(*meeting.agreed)
+        channel, params, agreed = self._channel, self._params, Agreed(*handshake.agreed)
         # A rank that has fetched a gradient rounds its norm and its scaling otherwise.
         self._some_whole = whole
         if unaveraged and not (agreed.present and not self._compare(gradients, agreed, True)):
@@ -140,10 +140,10 @@ class Replicas:
         if not agreed.hyperparameters:
             return agreement.hyperparameter_difference(channel, params, self._inner_class)
         # A loop that clamps its weights at every step is not made to wait each time.
-        habit = agreed.written and meeting.payload == self._written
-        self._written = meeting.payload if self._steps else b""
-        if not agreed.weights or (meeting.payload and not habit):
-            numbers = self.flagged(meeting.payload) if agreed.weights else range(len(params))
+        habit = agreed.written and handshake.payload == self._written
+        self._written = handshake.payload if self._steps else b""
+        if not agreed.weights or (handshake.payload and not habit):
+            numbers = self.flagged(handshake.payload) if agreed.weights else range(len(params))
             if difference := self._compare_weights(list(numbers)):
                 return difference
         if params.on_cpu and agreed.gradients:
@@ -152,18 +152,18 @@ class Replicas:
 
     def _compare_weights(self, numbers: list[int]) -> str | None:
         mine = checksums([self._params.locals[number] for number in numbers])
-        if self._channel.gate.same(mine, _AWAITED):
+        if self._channel.all_equal(mine, _AWAITED):
             return None
-        first, *others = self._channel.gate.share(mine, _AWAITED)
+        first, *others = self._channel.all_gather(mine, _AWAITED)
         rank, theirs = next(pair for pair in enumerate(others, 1) if pair[1] != first)
         number = next(n for n, one, other in zip(numbers, first, theirs) if one != other)
-        name = self._channel.monitor.name
+        name = self._channel.name
         return (
             f"{self._params.label(number)} holds other values on {name([rank])} than on "
             f"{name([0])}; {_ALIKE}"
         )
 
-    def _compare(self, gradients: Source, agreed: Agreed, wait: bool) -> str | None:
+    def _compare(self, gradients: StepGradients, agreed: Agreed, wait: bool) -> str | None:
         """Compares the gradients within rounding, and on an accelerator the weights' samples."""
         params, found = self._params, None
         rows = self._rows(gradients, by_norm=wait or not agreed.gradients, whole=agreed.gradients)
@@ -181,10 +181,12 @@ class Replicas:
                     self._started.append((device, judge, describe))
                 elif position := int(judge()):
                     found = describe(position - 1)
-        problem = self._channel.gate.first_problem(found, _AWAITED) if waits else None
+        problem = self._channel.first_problem(found, _AWAITED) if waits else None
         return problem[1] if problem else None
 
-    def _rows(self, gradients: Source, by_norm: bool, whole: int) -> list[tuple[int, Tensor]]:
+    def _rows(
+        self, gradients: StepGradients, by_norm: bool, whole: int
+    ) -> list[tuple[int, Tensor]]:
         """A few numbers for each gradient. Only norms compare a fetched one with a sharded one."""
         params, rows = self._params, []
         if whole:

@@ -8,21 +8,21 @@ import torch
 
 from .. import _torch
 from .._registry import registry
-from ..comm.gate import Meeting, Point
-from ..comm.gather import Gather
+from ..comm.all_gather import Gather
+from ..comm.control import Handshake, Operation
 from ..gradients.averager import Averager, Unaveraged
 from ..gradients.round import Reducer
-from ..gradients.source import Source
 from ..gradients.stand_in import all_unfetched
+from ..gradients.step_gradients import StepGradients
 from ..layout.parameters import Layout
 from ..layout.plan import Bucket
-from ..overlap.overlap import Overlap
 from ..state.edits import Edits
 from ..state.local_state import LocalState
-from ..update.inner import InnerClass
+from ..update.inner.inner_class import InnerClass
+from ..update.overlap.overlap import Overlap
 from . import agreement, join
-from .draws import own_draws
-from .replicas import Agreed, Replicas
+from .replicas import Agreed, ReplicaCheck
+from .rng import own_rng
 
 # Flags at the gate, beside those of `Unaveraged`.
 _STATE_IN_USE = 4  # some rank's loop uses or holds optimizer.state
@@ -35,11 +35,11 @@ _WHOLE = 64  # some rank has a whole gradient
 @torch.no_grad()
 def step_alone(local: LocalState) -> None:
     """Without peers, an updater is only needed for master weights, offload or DTensors."""
-    layout, updater, edits = local.layout, local.updater, local.stage(may_doze=True)
+    layout, updater, edits = local.layout, local.updater, local.stage(may_deactivate=True)
     assert updater is not None
-    gradients = Source(layout, None).take([p.grad for p in layout.params.locals])
+    gradients = StepGradients(layout, None).take([p.grad for p in layout.params.locals])
     gather = Gather(layout, math.inf)
-    with local.stepping(edits, local.view.awake):
+    with local.stepping(edits, local.view.active):
         updater.begin(gradients, gather)
         waves = _waves(layout, layout.plan.order, gradients.stepping)
         for _ in updater.update_all(waves, gradients, gather):
@@ -47,7 +47,7 @@ def step_alone(local: LocalState) -> None:
         updater.end()
         gather.finish_all()
     _mark_written(layout, gradients.stepping, updater.inner_class)
-    local.end_step(local.view.awake)
+    local.end_step(local.view.active)
 
 
 def _waves(layout: Layout, order: Sequence[int], stepping: list[bool]) -> Iterator[list[Bucket]]:
@@ -69,13 +69,13 @@ def _mark_written(layout: Layout, stepping: list[bool], inner_class: InnerClass)
     torch.autograd.graph.increment_version([p for p, on, group in triples if on and seen[group]])
 
 
-def _wants_averaging(meeting: Meeting) -> bool:
+def _wants_averaging(handshake: Handshake) -> bool:
     reasons = Unaveraged.ASSIGNED | Unaveraged.LOCAL | _IN_BACKWARD
-    return meeting.flags & reasons == Unaveraged.ASSIGNED
+    return handshake.flags & reasons == Unaveraged.ASSIGNED
 
 
-def _in_backward(meeting: Meeting) -> str:
-    if meeting.flags & _TOO_LATE or meeting.followers:
+def _in_backward(handshake: Handshake) -> str:
+    if handshake.flags & _TOO_LATE or handshake.followers:
         raise RuntimeError(
             "step() was called during a backward pass that had begun to average its gradients; "
             'call it after backward() has returned, or pass grad_sync="external"'
@@ -95,44 +95,44 @@ class Stepper:
 
     def lay_out(self, reducer: Reducer) -> None:
         self._reducer, self._channel, self._layout = reducer, reducer.channel, reducer.store.layout
-        self._replicas = Replicas(self._layout.params, self._channel, self._local.inner_class)
+        self._replicas = ReplicaCheck(self._layout.params, self._channel, self._local.inner_class)
         self._overlap.lay_out(self._layout.params)
 
     def settle(self) -> None:
         """Ends what the last step has left under way."""
-        self._overlap.settle()
+        self._overlap.drain_pending_gathers()
         if hasattr(self, "_replicas"):
             self._replicas.collect()
 
     def step(self) -> str | None:
         """Takes the step, or changes nothing and returns why the ranks are no longer replicas."""
         channel = self._channel
-        with channel.monitor.uninterrupted(Point.STEP.value):
+        with channel.monitor.propagating_interrupts(Operation.STEP.value):
             self._replicas.check_earlier_steps()
             if _torch.running_task() != -1:
                 return self._meet_in_backward()
-            edits = self._local.stage(may_doze=True)
-            meeting, gradients = self._meet(edits)
-            while _wants_averaging(meeting):
-                with channel.monitor.together(Point.STEP.value):
+            edits = self._local.stage(may_deactivate=True)
+            handshake, gradients = self._meet(edits)
+            while _wants_averaging(handshake):
+                with channel.propagating_errors(Operation.STEP.value):
                     self._averager.finish_round()
-                meeting, gradients = self._meet(edits)
-            if meeting.followers:  # whose rates and weights may lag
-                self._check_under_join(meeting, gradients.stepping)
-                written = self._replicas.flagged(meeting.payload)
+                handshake, gradients = self._meet(edits)
+            if handshake.followers:  # whose rates and weights may lag
+                self._check_under_join(handshake, gradients.stepping)
+                written = self._replicas.flagged(handshake.payload)
                 join.lead(channel, self._local, gradients, edits, written)
-            elif difference := self._difference(meeting, gradients, edits):
+            elif difference := self._difference(handshake, gradients, edits):
                 return difference
-            self._update(meeting, gradients, edits, self._choose_overlapped())
+            self._update(handshake, gradients, edits, self._choose_overlapped())
         return None
 
-    def follow(self, meeting: Meeting) -> None:
+    def follow(self, handshake: Handshake) -> None:
         """The same phases on a rank that has run out of inputs, under Join."""
-        if _wants_averaging(meeting):
+        if _wants_averaging(handshake):
             return self._averager.finish_round()
-        self._check_under_join(meeting, None)
+        self._check_under_join(handshake, None)
         gradients, edits = join.follow(self._channel, self._local, self._source())
-        self._update(meeting, gradients, edits, set())
+        self._update(handshake, gradients, edits, set())
 
     def _choose_overlapped(self) -> set[int]:
         if not self._overlap.is_on:
@@ -141,55 +141,57 @@ class Stepper:
         self._layout.flat_views.clear()
         return self._overlap.choose()
 
-    def _source(self) -> Source:
-        return Source(self._layout, self._reducer.store)
+    def _source(self) -> StepGradients:
+        return StepGradients(self._layout, self._reducer.store)
 
-    def _meet(self, edits: Edits | None) -> tuple[Meeting, Source]:
+    def _meet(self, edits: Edits | None) -> tuple[Handshake, StepGradients]:
         grads = [param.grad for param in self._layout.params.locals]
-        flags = self._averager.unaveraged(grads) | _STATE_IN_USE * self._local.view.awake
+        flags = self._averager.unaveraged(grads) | _STATE_IN_USE * self._local.view.active
         flags |= _STATE_EDITED * bool(edits and edits.entries)
         gradients, channel = self._source().take(grads), self._channel
         flags |= _WHOLE * bool(gradients.wholes)
         with torch.no_grad():
             digests, written = self._replicas.brief(gradients)
-        return channel.gate.meet(
-            Point.STEP, channel.number, int(flags), digests, written
+        return channel.control.handshake(
+            Operation.STEP, channel.number, int(flags), digests, written
         ), gradients
 
-    def _difference(self, meeting: Meeting, gradients: Source, edits: Edits | None) -> str | None:
-        if meeting.flags & _IN_BACKWARD:
-            return _in_backward(meeting)
+    def _difference(
+        self, handshake: Handshake, gradients: StepGradients, edits: Edits | None
+    ) -> str | None:
+        if handshake.flags & _IN_BACKWARD:
+            return _in_backward(handshake)
         with torch.no_grad():
-            unaveraged, whole = meeting.flags & Unaveraged.LOCAL, meeting.flags & _WHOLE
-            found = self._replicas.difference(meeting, gradients, bool(unaveraged), bool(whole))
-        return found or (self._local.difference(edits) if meeting.flags & _STATE_EDITED else None)
+            unaveraged, whole = handshake.flags & Unaveraged.LOCAL, handshake.flags & _WHOLE
+            found = self._replicas.difference(handshake, gradients, bool(unaveraged), bool(whole))
+        return found or (self._local.difference(edits) if handshake.flags & _STATE_EDITED else None)
 
     def _meet_in_backward(self) -> str:
         channel = self._channel
         if registry.backward is not None:
-            registry.backward.await_peers(channel.team)  # meetings go in order
+            registry.backward.await_peers(channel.context)  # meetings go in order
         sharded = all_unfetched(param.grad for param in self._layout.params.locals)
         flags = _IN_BACKWARD | _TOO_LATE * any(g and g.unfinished for g in sharded)
         self._averager.stepped_early = True
-        return _in_backward(channel.gate.meet(Point.STEP, channel.number, flags))
+        return _in_backward(channel.control.handshake(Operation.STEP, channel.number, flags))
 
-    def _check_under_join(self, meeting: Meeting, stepping: list[bool] | None) -> None:
-        if meeting.flags & (Unaveraged.LOCAL | _IN_BACKWARD):
+    def _check_under_join(self, handshake: Handshake, stepping: list[bool] | None) -> None:
+        if handshake.flags & (Unaveraged.LOCAL | _IN_BACKWARD):
             raise RuntimeError(
                 "step() was called with gradients that no backward pass has averaged, when some "
                 "ranks had run out of inputs under Join; use the plain optimizer for such a loop"
             )
-        if not Agreed(*meeting.agreed).present:
+        if not Agreed(*handshake.agreed).present:
             params = self._layout.params
             raise RuntimeError(agreement.gradient_difference(self._channel, params, stepping))
 
     def _update(
-        self, meeting: Meeting, gradients: Source, edits: Edits | None, overlap: set[int]
+        self, handshake: Handshake, gradients: StepGradients, edits: Edits | None, overlap: set[int]
     ) -> None:
-        layout, gate = self._layout, self._channel.gate
+        layout, control = self._layout, self._channel.control
         gather = Gather(layout, math.inf if overlap else 2 * layout.bucket_bytes)
-        with self._channel.monitor.together(Point.STEP.value), torch.no_grad():
-            in_use = bool(meeting.flags & _STATE_IN_USE) or meeting.followers
+        with self._channel.propagating_errors(Operation.STEP.value), torch.no_grad():
+            in_use = bool(handshake.flags & _STATE_IN_USE) or handshake.followers
             with self._local.averages.stepping(gather), _torch.phase("update"):
                 with self._draws(), self._local.stepping(edits, in_use):
                     self._update_and_send(gradients, gather, bool(overlap))
@@ -202,20 +204,20 @@ class Stepper:
                     gather.finish_all()
             self._local.end_step(in_use)
         self.steps += 1
-        gate.steps = max(gate.steps, self.steps)
+        control.steps = max(control.steps, self.steps)
         self._averager.note_step()
 
     def _draws(self) -> contextlib.AbstractContextManager[None]:
         inner_class = self._local.inner_class
         if inner_class.base is not None:  # torch's classes draw nothing
             return contextlib.nullcontext()
-        return own_draws(self._channel, self._layout.params.devices, self.steps, inner_class.draws)
+        return own_rng(self._channel, self._layout.params.devices, self.steps, inner_class.draws)
 
     def _measured(self, wave: list[Bucket]) -> list[Bucket]:
         self._replicas.measure(span.param for bucket in wave for span in bucket.spans)
         return wave
 
-    def _update_and_send(self, gradients: Source, gather: Gather, overlap: bool) -> None:
+    def _update_and_send(self, gradients: StepGradients, gather: Gather, overlap: bool) -> None:
         """Each wave's all-gather runs while the next is updated."""
         layout, updater = self._layout, self._local.updater
         assert updater is not None

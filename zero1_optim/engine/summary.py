@@ -40,7 +40,7 @@ def summarise(engine: Engine) -> str:
                 if params.tensors[param].requires_grad
             }
             nbytes = sum(numel * params.dtypes[param].itemsize for param, numel in parts.items())
-            label = reducer.channel.monitor.ranks[reducer.channel.topology.sharing[rank]]
+            label = reducer.channel.ranks[reducer.channel.topology.sharing[rank]]
             lines.append(f"{label:>6} {len(parts):>8} {sum(parts.values()):>14,} {nbytes:>14,}")
         if plan.world_size > _ROWS:
             lines.append(f"{'...':>6}")

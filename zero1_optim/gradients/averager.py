@@ -17,11 +17,11 @@ from ..layout.dtensors import local
 from ..layout.options import Options
 from ..layout.parameters import Parameters, listed
 from . import claims
-from .backward import Backward
+from .backward import BackwardPass
 from .hooks import Hooks, watched
-from .pace import Pace
 from .reductions import AllReduce, ReduceScatter
 from .round import Reducer, Round, finish
+from .schedule import Schedule
 from .stand_in import ShardedGradient, aten, make_plain, plain, shortcut, unfetched
 from .store import UNFINISHED
 from .tied_embeddings import TiedEmbeddings
@@ -82,7 +82,7 @@ class Averager:
         self._has_averaged = False
         self._tied = TiedEmbeddings()
         # Of the running pass.
-        self.backward: Backward | None = None
+        self.backward: BackwardPass | None = None
         self.round: Round | None = None
         self._wrappers: list[tuple[Wrapper, Intent]] = []
         self.touched: set[int] = set()
@@ -128,7 +128,7 @@ class Averager:
             except torch.OutOfMemoryError:
                 raise  # a bucket is allocated before it is sent, so training can go on
             except BaseException:
-                with round_.channel.monitor.together("a backward pass"):
+                with round_.channel.propagating_errors("a backward pass"):
                     raise
 
     @_torch.never_compile  # compiled autograd inlines the hooks
@@ -141,7 +141,7 @@ class Averager:
     # A backward pass.
 
     def _begin(self, first: Tensor) -> None:
-        backward = Backward.running()
+        backward = BackwardPass.running()
         self.check_finished()
         self.backward, self.phase = backward, Phase.LOCAL
         backward.participants.append(self)
@@ -161,17 +161,17 @@ class Averager:
         if not ours and Intent.DDP not in intents:
             return
         if not ours and self.reducer is not None:
-            team = self.reducer.channel.team
-            if team not in registry.joining and not any(
-                member.averager.would_average() for member in team.members.copy().values()
+            context = self.reducer.channel.context
+            if context not in registry.joining and not any(
+                member.averager.would_average() for member in context.members.copy().values()
             ):
                 # DDP averages all, and a rank that misses our parameters would come to no meeting.
-                return self._check_wrappers(team.monitor.ranks)
+                return self._check_wrappers(context.monitor.ranks)
         self.owner.prepare()
         if self.reducer is None:
             return
-        team = self.reducer.channel.team
-        self._check_wrappers(team.monitor.ranks)
+        context = self.reducer.channel.context
+        self._check_wrappers(context.monitor.ranks)
         self.owner.notify_join()
         ours, held = self._divide(self._wrappers)  # of what may be a new layout
         if ours:
@@ -185,7 +185,7 @@ class Averager:
             carried = [p for p, holder in pairs if type(holder.grad) is ShardedGradient]
             self.hooks.add_before([p for p in carried if id(p) in self.hooks.params])
         number = self.params.numbers.get(id(first), -1)
-        backward.announce(team, self.reducer.number, self, number)
+        backward.announce(context, self.reducer.number, self, number)
 
     def forecast(self) -> tuple[Reducer | None, bytes]:
         """On an accelerator, which of the parameters that we will average this pass reaches."""
@@ -249,7 +249,7 @@ class Averager:
             if registry.backward is not None:
                 ours -= withheld(discovery.intents(ours))
             round_ = self._open(ours, set(), following)
-            round_.start(Pace())
+            round_.start(Schedule())
         round_.is_last = self.dropped_everywhere
         yield round_
         self._note(self.touched, Origin.LOCAL)
@@ -273,7 +273,7 @@ class Averager:
     def reached_wrappers(self) -> list[tuple[Wrapper, Intent]]:
         return [pair for pair in self._wrappers if pair[0].holds_any(self.touched)]
 
-    def is_left_behind(self, backward: Backward) -> bool:
+    def is_left_behind(self, backward: BackwardPass) -> bool:
         """Whether a pass that misses our parameters must average what no_sync() left in them.
 
         DDP does so for all that it covers. Clipping may come next, so step() would be too late.
@@ -307,7 +307,7 @@ class Averager:
         assert self.reducer is not None
         if self.reducer.broken is None:
             self.reducer.broken = self._open(set(), set())
-            self.reducer.broken.start(Pace())
+            self.reducer.broken.start(Schedule())
         return self.reducer.broken
 
     def check_finished(self) -> None:

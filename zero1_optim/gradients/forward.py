@@ -4,10 +4,10 @@ import torch
 
 from .. import _torch
 from .._registry import registry
-from ..comm.gate import Point
-from ..comm.team import in_order
+from ..comm.context import in_order
+from ..comm.control import Operation
 from ..ddp.wrapper import Intent, Wrapper
-from .backward import Backward
+from .backward import BackwardPass
 
 
 def before_forward(wrapper: Wrapper) -> None:
@@ -20,7 +20,7 @@ def before_forward(wrapper: Wrapper) -> None:
         wrapper.announced = None
         return wrapper.stop_listening()
     wrapper.listen()
-    Backward.settle()
+    BackwardPass.settle()
     if torch.is_grad_enabled() and not ddp.require_backward_grad_sync:
         wrapper.note_forward(Intent.LOCAL)
     elif torch.is_grad_enabled():
@@ -34,7 +34,7 @@ def before_forward(wrapper: Wrapper) -> None:
         # DDP is about to broadcast. A rank that waits for that, or fills its launch queue behind
         # it, blocks inside CUDA's driver, and could not answer a peer that still reads its state.
         reducers = [a.reducer for a in averagers if a.reducer and not a.params.on_cpu]
-        teams = {reducer.channel.team for reducer in reducers}
-        for team in in_order(teams) if registry.backward is None else ():
-            if set(team.monitor.ranks) <= set(wrapper.ranks):
-                team.gate.meet(Point.DDP_FORWARD)
+        contexts = {reducer.channel.context for reducer in reducers}
+        for context in in_order(contexts) if registry.backward is None else ():
+            if set(context.monitor.ranks) <= set(wrapper.ranks):
+                context.control.handshake(Operation.DDP_FORWARD)

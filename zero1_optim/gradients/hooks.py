@@ -34,14 +34,18 @@ class Hooks:
         self.params[id(param)] = param
         if param.is_floating_point() or param.is_complex():
             with _unfrozen(param):
-                hook = self._settle if _torch.is_dtensor(param) else self._listener.after_accumulate
+                hook = (
+                    self._after_accumulate_dtensor
+                    if _torch.is_dtensor(param)
+                    else self._listener.after_accumulate
+                )
                 self._after[id(param)] = param.register_post_accumulate_grad_hook(hook)
         self._identities[id(param)] = _torch.identity(param)
 
     @_torch.never_compile_callback
-    def _settle(self, param: Tensor) -> None:
+    def _after_accumulate_dtensor(self, param: Tensor) -> None:
         """Here all ranks of the mesh are at one point, whenever their buckets are sent."""
-        dtensors.settle(param)
+        dtensors.reduce_partial_gradient(param)
         self._listener.after_accumulate(param)
 
     def add_before(self, params: list[Tensor]) -> None:

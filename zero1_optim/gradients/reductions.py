@@ -9,7 +9,7 @@ from torch import Tensor
 from ..comm.transport.interface import Summand, Transfer
 from ..layout.plan import Bucket
 from .hooks import watched
-from .reads import all_gather
+from .prefetch import all_gather
 from .round import Report, Round
 from .stand_in import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
 from .store import Gradient

@@ -1,7 +1,7 @@
 """A round: one averaging of gradients over the ranks, usually during one backward pass.
 
 A round gives what DDP gives: the mean over the ranks of ``p.grad``, whatever each holds there.
-Buckets are sent in one order on all ranks, a *wave* of them at a time, when the round's `Pace` says
+Buckets are sent in one order on all ranks, a *wave* of them at a time, when the round's `Schedule` says
 so. Ranks match buckets, not waves, so one that has to send early may cut a wave short.
 """
 
@@ -24,8 +24,8 @@ from ..comm.transport.interface import Transfer
 from ..layout.options import Options
 from ..layout.plan import Bucket
 from .hooks import is_watched
-from .pace import Pace, catch_up
-from .reads import Reads
+from .prefetch import Prefetcher
+from .schedule import Schedule, catch_up
 from .store import GradientStore
 
 _AWAITED = "the end of a backward pass"
@@ -36,7 +36,7 @@ class Reducer:
 
     def __init__(self, store: GradientStore, options: Options, channel: Channel) -> None:
         self.store, self.options, self.channel = store, options, channel
-        self.number, self.reads = channel.number, Reads()
+        self.number, self.reads = channel.number, Prefetcher()
         self.broken: Round | None = None  # of a backward pass that raised, until it is drained
         plan, tensors = store.layout.plan, store.layout.params.tensors
         self.order = list(plan.order)
@@ -44,7 +44,7 @@ class Reducer:
         trainable = [tensors[plan.buckets[n].spans[0].param].requires_grad for n in self.order]
         self.stamps = [i / len(trainable) if on else math.inf for i, on in enumerate(trainable)]
         self.divide_by_all = True  # under Join, False divides by the ranks that still have inputs
-        self.impatient_rounds = self.backoff = 0  # see `Eager`
+        self.impatient_rounds = self.backoff = 0  # see `EagerSchedule`
         self.numbers = [[span.param for span in bucket.spans] for bucket in plan.buckets]
         self.keys = [{id(tensors[param]) for param in params} for params in self.numbers]
         self.buckets_of = [[bucket.number for bucket, _ in spans] for spans in plan.spans]
@@ -79,7 +79,7 @@ class Round:
         self.in_flight: deque[tuple[Transfer, int]] = deque()
         self.in_flight_bytes = 0
         self._largest_bytes = 0  # of the gradients that have been sent in slices
-        self.pace = Pace()
+        self.schedule = Schedule()
         self.divide_by_all = reducer.divide_by_all
         self.is_last = False  # of an optimizer that is gone, so a plain one will read all
         self._following, self._held = following, held
@@ -110,10 +110,10 @@ class Round:
     def carries(self) -> bool:
         return any(self._carried)
 
-    def start(self, pace: Pace, none_carries: Callable[[], bool] | None = None) -> None:
+    def start(self, schedule: Schedule, none_carries: Callable[[], bool] | None = None) -> None:
         """Begins to sum what the ranks carry, unless a meeting shows that it is nothing."""
-        self.pace = pace
-        pace.add(self)
+        self.schedule = schedule
+        schedule.add(self)
         mine = [*self._carried, float(not self._following)]
         everyone = [*self._carried, self.channel.size]
 
@@ -147,8 +147,8 @@ class Round:
     # During backward.
 
     def arrive(self, param: int, tensor: Tensor) -> None:
-        pace = self.pace
-        ready = pace.postponed
+        schedule = self.schedule
+        ready = schedule.postponed
         if param in self._sent:
             self.note_if_late(param)
         elif param in self.ours and param not in self._held:
@@ -156,13 +156,13 @@ class Round:
                 if id(tensor) in (missing := self._missing[bucket]):
                     missing.remove(id(tensor))
                     if not missing:
-                        self._stamps[bucket], ready = next(pace.clock), True
+                        self._stamps[bucket], ready = next(schedule.clock), True
         if not tensor.is_cpu:
             self._streams.add(_torch.stream_of(tensor.get_device()))
         if ready:
             # The user's hooks on this parameter may run after ours, and expect the gradient.
-            pace.postponed = is_watched(tensor, _torch.running_node())
-            pace.advance(self, tensor if pace.postponed else None)
+            schedule.postponed = is_watched(tensor, _torch.running_node())
+            schedule.advance(self, tensor if schedule.postponed else None)
 
     def note_if_late(self, param: int) -> None:
         """A weight that is shared with a reentrant checkpoint gets more after it has been sent."""
@@ -192,7 +192,7 @@ class Round:
 
     def abandon(self) -> int:
         """From now on it sends zeros. Returns how far a pass that did not raise would send."""
-        self.ours, self.pace = set(), Pace()
+        self.ours, self.schedule = set(), Schedule()
         tensors, numbers = self.params.tensors, self.reducer.numbers
         trainable = [any(tensors[p].requires_grad for p in numbers[n]) for n in self.reducer.order]
         return max(itertools.compress(itertools.count(1), trainable), default=0)
@@ -332,7 +332,7 @@ class Round:
                 self._largest_bytes = max(self._largest_bytes, self.params.locals[param].nbytes)
             room, sizes = room + self._largest_bytes, list(map(self._bytes_kept, wave))
             room -= max(sum(sizes) - full, 0)
-        self.pace.make_room(self, room)
+        self.schedule.make_room(self, room)
         with torch.no_grad(), _torch.phase("reduce_bucket"):
             transfers = self.send(wave, again)
         for bucket in wave:
@@ -379,12 +379,12 @@ def _launch_alike(rounds: list[Round], shared: bytes | None) -> list[Report]:
     """Ranks whose passes differed have sent more or less. Afterwards all have sent the same."""
     if rounds and shared is None:
         mine = b"".join(round_.report() for round_ in rounds)
-        shared = rounds[0].channel.gate.union(mine, _AWAITED)
+        shared = rounds[0].channel.bitwise_or(mine, _AWAITED)
     reports, start = [], 0
     for round_ in rounds:
         assert shared is not None
         reports.append(round_.read_report(shared[start : (start := start + round_._format.size)]))
-        round_.pace = Pace()  # every rank is here now, so waiting for a bucket is safe
+        round_.schedule = Schedule()  # every rank is here now, so waiting for a bucket is safe
     catch_up({round_: report.launched for round_, report in zip(rounds, reports)})
     return reports
 

@@ -21,7 +21,7 @@ class _Local(Tensor):
 
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
-        settle(self.dtensor)
+        reduce_partial_gradient(self.dtensor)
         return None if self.dtensor.grad is None else _torch.local_tensor(self.dtensor.grad)
 
     @grad.setter
@@ -29,7 +29,7 @@ class _Local(Tensor):
         self.dtensor.grad = None if grad is None else _torch.dtensor_like(self.dtensor, grad)
 
 
-def settle(param: Any) -> None:
+def reduce_partial_gradient(param: Any) -> None:
     """Sequence parallelism leaves partial sums, which the plain optimizer would add up in step."""
     if param.grad is not None and param.grad.placements != param.placements:
         with torch.no_grad():

@@ -144,8 +144,8 @@ def make_plan(specs: Sequence[Spec], world_size: int, bucket_bytes: int) -> Plan
             shard_numel = -(-numel // stride) * ALIGNMENT
             buckets.append(Bucket(len(buckets), tuple(spans), numel, shard_numel, owner))
         if owner is None:
-            buckets[first:] = _deal(
-                buckets[first:], world_size, traits.dealt_bytes // spec.itemsize
+            buckets[first:] = _assign_round_robin(
+                buckets[first:], world_size, traits.round_robin_bytes // spec.itemsize
             )
 
     numels = tuple(spec.numel for spec in specs)
@@ -196,7 +196,7 @@ def _fill(
         yield pack
 
 
-def _deal(buckets: list[Bucket], world_size: int, room: int) -> list[Bucket]:
+def _assign_round_robin(buckets: list[Bucket], world_size: int, room: int) -> list[Bucket]:
     """Deals out unpacked buckets of one size, one to each rank, for as long as they go round.
 
     The balance and the bytes stay the same, in 1/N of the messages, and a CPU pays for each. An

@@ -12,7 +12,7 @@ class Traits:
     small_buckets: bool  # whether buckets beyond a few MiB cost memory and gain no time
     wave_bytes: int  # the most bytes of gradients in a wave; 0 for one bucket at a time
     solo_bytes: float  # a larger tensor travels from where it lies, and is not packed
-    dealt_bytes: int  # the most that the one owner of a bucket receives; 0 if all own a shard
+    round_robin_bytes: int  # the most that the one owner of a bucket receives; 0 if all own a shard
     packed_in_flight: int  # how many buckets of packed gradients may be under way
 
     def bucket_bytes(self, cap: int, shards: int) -> int:

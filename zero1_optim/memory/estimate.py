@@ -16,9 +16,9 @@ from ..layout.plan import make_plan
 from ..layout.topology import Topology
 from ..layout.traits import traits_of
 from ..state.averages import dtype_of_average
-from ..update.conveyor import CHUNKS_ON_DEVICE, chunk_numel
-from ..update.inner import InnerClass, check_constructor
-from ..update.partition import Partitioner
+from ..update.copy_pipeline import CHUNKS_ON_DEVICE, chunk_numel
+from ..update.inner.inner_class import InnerClass, check_constructor
+from ..update.inner.partition import Partitioner
 from .count import parse_count
 from .trial import trial_state_bytes
 
@@ -181,9 +181,9 @@ def _from_parameters(
 def _resolve_options(inner_class: InnerClass, groups: Groups) -> None:
     for group in groups:
         inner_class.note_group(hyperparameters(group), group)
-    sketch = check_constructor(inner_class, groups)
-    inner_class.defaults = sketch.defaults
-    for group, resolved in zip(groups, sketch.param_groups):
+    miniature = check_constructor(inner_class, groups)
+    inner_class.defaults = miniature.defaults
+    for group, resolved in zip(groups, miniature.param_groups):
         group.update(hyperparameters(resolved))
 
 
@@ -245,7 +245,7 @@ class _Model:
         chunk = chunk_numel(numel, self._bucket_bytes(size))
         chunk = max([chunk, *(n for param, n in parts.items() if not self._is_divided(param))])
         gradient_bytes = self._bytes(parts, self._options.update_dtype)
-        if not self._inner_class.steps_in_turns(self._params.groups):
+        if not self._inner_class.steps_in_chunks(self._params.groups):
             return state_bytes + gradient_bytes
         visiting = (CHUNKS_ON_DEVICE * state_bytes + gradient_bytes) * chunk // max(numel, 1)
         return min(visiting, state_bytes + gradient_bytes)
@@ -309,7 +309,7 @@ class _Model:
         # A bucket's one owner hears from every peer.
         received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
         if all(self._partition.by_elements):
-            received = min(received, max(sent, self._traits.dealt_bytes))
+            received = min(received, max(sent, self._traits.round_robin_bytes))
         if any(self._options.travel_dtype(d).itemsize < 4 for d in self._params.dtypes):
             received += 2 * min(sent, bucket_bytes)  # the sum is made in fp32
         return waiting + sent + received

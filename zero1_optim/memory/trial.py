@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..update.inner import InnerClass
+from ..update.inner.inner_class import InnerClass
 
 
 class _AnyValue(TorchFunctionMode):

@@ -150,7 +150,7 @@ def _measure(engine: Engine, jointly: bool) -> str:
     place = " in host memory" * _is_offloaded(engine)
     saving = f"this one keeps {show_bytes(mine)} of state{place}"
     if jointly:
-        everyone = channel.gate.share(mine, "the sizes of the optimizer's state")
+        everyone = channel.all_gather(mine, "the sizes of the optimizer's state")
         held = [everyone[rank] for rank in channel.topology.sharing]
         saving = (
             f"each keeps {show_bytes(max(held))} of its {show_bytes(sum(held))} of state{place} "

@@ -9,7 +9,7 @@ import time
 import torch.distributed as dist
 
 from ..comm.attempts import group_store
-from ..comm.gate import digest
+from ..comm.control import digest
 
 WAIT_SECONDS = 60.0
 YES, LATE = "yes", "late"

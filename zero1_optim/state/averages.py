@@ -14,13 +14,13 @@ from torch import Tensor
 
 from .. import _torch
 from .._registry import registry
-from ..comm.gather import Gather
+from ..comm.all_gather import Gather
 from ..layout.dtensors import local_value
 from ..layout.parameters import Layout, listed, part_shape
 from ..layout.plan import Piece
-from ..update.conveyor import Conveyor, chunk_numel, in_chunks, pinned
-from ..update.reshard import reshard
+from ..update.copy_pipeline import CopyPipeline, chunk_numel, in_chunks, pinned
 from .expression import Window
+from .reshard import reshard
 from .shard import Shard
 from .stand_in import HOST, Cell, stand_in
 
@@ -53,7 +53,7 @@ class Averages:
     def __init__(self, state: Shard) -> None:
         self.all: list[Average] = []
         self.swaps = 0  # under way
-        self._state, self._conveyor = state, Conveyor()
+        self._state, self._pipeline = state, CopyPipeline()
 
     def add(self, decay: Callable[[int], float]) -> Average:
         unclaimed = [average for average in self.all if average.decay is None]
@@ -130,16 +130,16 @@ class Averages:
         def fetch(chunk: list[tuple[Tensor, Tensor]]) -> None:
             away = ((part, own) for part, own in chunk if part.device != own.device)
             visiting.update(
-                (id(part), self._conveyor.upload(part, own.device)) for part, own in away
+                (id(part), self._pipeline.upload(part, own.device)) for part, own in away
             )
 
         chunks = in_chunks(pairs, lambda pair: pair[0].numel(), limit)
-        for chunk in self._conveyor.carry(chunks, fetch):
+        for chunk in self._pipeline.carry(chunks, fetch):
             targets = [visiting.pop(id(part), part) for part, _ in chunk]
             _torch.foreach_lerp_(targets, [own.to(part.dtype) for part, own in chunk], weight)
             for target, (part, _) in zip(targets, chunk):
                 if target is not part:
-                    self._conveyor.download(part, target)
+                    self._pipeline.download(part, target)
 
     def _weights(self, param: Tensor, gather: Gather | None) -> Tensor:
         """Current in this rank's pieces."""
@@ -187,14 +187,14 @@ class Averages:
                 for source, target in _ranges(parts[param], weights, layout.parts[number]):
                     target.copy_(source)
         if any(written) and (channel := self._state.channel) is not None:
-            with channel.monitor.together("the swapping of averaged weights"):
+            with channel.propagating_errors("the swapping of averaged weights"):
                 gather.share_all(written, channel.on)
 
     # Other layouts.
 
     def move_to(self, layout: Layout) -> None:
         """Before the optimizer's state moves, or is gathered."""
-        self.end_loans()
+        self.detach_aliases()
         for average in self.all:
             shard, old = average.shard, average.shard.layout
             if self._state.channel is not None:
@@ -242,7 +242,7 @@ class Averages:
         leaf = self._state.leaf((id(param), KEY, 0), shape, dtype, beside=average.shard)
         return stand_in(Cell(leaf, Window.of(torch.empty(shape, device="meta")), dtype, HOST))
 
-    def end_loans(self) -> None:
+    def detach_aliases(self) -> None:
         """Gives stand-ins their values, before a change. Each rank calls this by itself."""
         for average in self.all:
             with registry.state_lock, torch.inference_mode(False), torch.no_grad():
@@ -279,7 +279,7 @@ class Averages:
         while len(self.all) < len(loaded):
             self._append()
         if self.all:
-            self.end_loans()
+            self.detach_aliases()
             self._state.wait_for_readers()
         for index, average in enumerate(self.all):
             self._install(average, loaded[index] if index < len(loaded) else Loaded(0, [], {}))

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.gate import digest
+from ..comm.control import digest
 from ..layout.checksum import checksum
-from ..update.reshard import map_value, wrapped
 from ..update.updater import State
-from . import forms
+from . import metadata
 from .expression import Call, Expression, Leaf, evaluate
-from .forms import Form, Unavailable
+from .metadata import Metadata, Unavailable
+from .reshard import map_value, wrapped
 from .shard import Ranges, Shard
 from .stand_in import HOST, ShardedState
 
@@ -33,7 +33,7 @@ class Edits:
         self,
         shard: Shard,
         entries: Mapping[int, State],
-        known: Mapping[int, forms.Forms],
+        known: Mapping[int, metadata.EntryMetadata],
         place: Place,
     ) -> None:
         self._shard, self._place = shard, place
@@ -80,22 +80,22 @@ class Edits:
         """If not, each owner keeps all of it."""
         return isinstance(value, Tensor) and value.shape == self._shard.layout.params.shapes[number]
 
-    def _is_kept(self, number: int, key: Any, value: Any, form: Form | None) -> bool:
-        if form is None:
+    def _is_kept(self, number: int, key: Any, value: Any, text: Metadata | None) -> bool:
+        if text is None:
             return False
         param = id(self._shard.layout.params.tensors[number])
         if type(value) is ShardedState:
-            return self._is_leaf(value, (param, key, 0)) and form.startswith('[["tensor"')
+            return self._is_leaf(value, (param, key, 0)) and text.startswith('[["tensor"')
         if type(value) is Unavailable:
             return True
-        data, tensors = forms.take_apart(value)
-        old, details = json.loads(form)
-        if forms.is_unavailable(old) and forms.is_unavailable(data):
+        data, tensors = metadata.take_apart(value)
+        old, details = json.loads(text)
+        if metadata.is_unavailable(old) and metadata.is_unavailable(data):
             entry = self._shard.parts.get(self._shard.layout.params.tensors[number], {})
             return entry.get(key, value) is value
         return json.dumps(data) == json.dumps(old) and all(
             repr([tensor.item()]) == repr(detail)
-            if forms.is_scalar(tensor)
+            if metadata.is_scalar(tensor)
             else self._is_leaf(tensor, (param, key, index))
             for index, (tensor, detail) in enumerate(zip(tensors, details))
         )
@@ -182,22 +182,22 @@ def _evaluate_part(
 def _signature(value: Any) -> Any:
     if value is Ellipsis:
         return "gone"
-    data, tensors = forms.take_apart(value)
+    data, tensors = metadata.take_apart(value)
     shown = [
         tensor.cell.value.signature()  # type: ignore[union-attr]
         if type(tensor) is ShardedState and _is_lazy(tensor)
         else _checksum(tensor)
         for tensor in tensors
     ]
-    return None if forms.is_unavailable(data) else (data, shown)
+    return None if metadata.is_unavailable(data) else (data, shown)
 
 
 def fingerprint(entry: State) -> int:
     """Of a whole entry's values, however they came about. It fetches them."""
-    values = {repr(key): forms.take_apart(value) for key, value in entry.items()}
+    values = {repr(key): metadata.take_apart(value) for key, value in entry.items()}
     return digest(
         sorted(
-            (key, "" if forms.is_unavailable(data) else repr((data, [*map(_checksum, tensors)])))
+            (key, "" if metadata.is_unavailable(data) else repr((data, [*map(_checksum, tensors)])))
             for key, (data, tensors) in values.items()
         )
     )

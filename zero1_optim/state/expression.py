@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._stand_in import leaves, replaced
-from ..comm.gate import digest
+from ..comm.control import digest
 from ..layout.checksum import checksum
 
 Address = tuple[int, Any, int]  # a parameter's id(), a key of its entry, a tensor in that value

@@ -20,15 +20,15 @@ from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, Parameters, listed
 from ..update import offload
 from ..update.elementwise import Elementwise
-from ..update.inner import InnerClass
+from ..update.inner.inner_class import InnerClass
 from ..update.masters import MASTER
 from ..update.offload import OffloadedElementwise, OffloadedWholeShard
-from ..update.plain_format import Loaded, PlainFormat
-from ..update.reshard import map_value, reshard, with_strides_of
 from ..update.updater import State, Updater, extras
 from ..update.whole_shard import WholeShard
 from .averages import Averages
 from .edits import Edits, fingerprint
+from .plain_format import Loaded, PlainFormat
+from .reshard import map_value, reshard, with_strides_of
 from .shard import Shard
 from .view import View
 
@@ -80,7 +80,7 @@ class LocalState:
             return state_dict
         registry.lenders.add(self)
         with registry.state_lock, torch.inference_mode(False), torch.no_grad():
-            return self.view.loans.lend(state_dict, self.view.state)
+            return self.view.aliases.lend(state_dict, self.view.state)
 
     def format(self, own_hooks: bool = False) -> PlainFormat:
         self.inner_class.regroup(self.groups)
@@ -97,45 +97,47 @@ class LocalState:
 
     # A joint change.
 
-    def stage(self, numbers: Iterable[int] | None = None, may_doze: bool = False) -> Edits | None:
+    def stage(
+        self, numbers: Iterable[int] | None = None, may_deactivate: bool = False
+    ) -> Edits | None:
         """Finds the edits of some entries, or of all, and frees all else from the parts."""
         view, edits = self.view, None
-        self.averages.end_loans()
-        if self.updater is None or not (view.awake or view.loans or self.shard.dependents):
+        self.averages.detach_aliases()
+        if self.updater is None or not (view.active or view.aliases or self.shard.dependents):
             return None
         numbers = range(len(self.layout.params)) if numbers is None else numbers
         with registry.state_lock, torch.inference_mode(False), torch.no_grad():
-            view.loans.end()
-            if view.awake:
+            view.aliases.end()
+            if view.active:
                 edits = self.edits(view.entries(numbers))
                 self._check_shapes(edits)
-                if may_doze and not edits.entries and not view.used:
+                if may_deactivate and not edits.entries and not view.used:
                     self._fold_extras()
-                    view.doze()
-            view.claim(view.entries(numbers) if view.awake else {})
+                    view.deactivate()
+            view.claim(view.entries(numbers) if view.active else {})
         return edits
 
     def edits(self, entries: Mapping[int, State]) -> Edits:
-        return Edits(self.shard, entries, self.shard.forms(), self._place)
+        return Edits(self.shard, entries, self.shard.metadata(), self._place)
 
     def difference(self, edits: Edits | None, entry: Callable[[int], State] | None = None) -> str:
         """What the ranks have edited differently, if anything. All ranks call this together."""
         channel = self.shard.channel
         mine = edits.signatures() if edits else {}
-        if channel is None or channel.gate.same(mine, _AWAITED):
+        if channel is None or channel.all_equal(mine, _AWAITED):
             return ""
         # Other edits may give the same values, as when a rank has only made a tensor whole.
-        first, *others = channel.gate.share(mine, _AWAITED)
+        first, *others = channel.all_gather(mine, _AWAITED)
         numbers = sorted({int(n) for theirs in others for n, _ in first.items() ^ theirs.items()})
         self.state()
         entries = {n: entry(n) for n in numbers} if entry else self.view.entries(numbers)
-        first, *others = channel.gate.share([*map(fingerprint, entries.values())], _AWAITED)
+        first, *others = channel.all_gather([*map(fingerprint, entries.values())], _AWAITED)
         for rank, theirs in enumerate(others, 1):
             for number, one, other in zip(numbers, first, theirs):
                 if one != other:
                     return (
                         f"the state of {self.layout.params.label(number)} holds other values on "
-                        f"{channel.monitor.name([rank])} than on {channel.monitor.name([0])}; make "
+                        f"{channel.name([rank])} than on {channel.name([0])}; make "
                         "each edit of optimizer.state on all ranks"
                     )
         return ""
@@ -149,7 +151,7 @@ class LocalState:
                 with registry.state_lock, torch.inference_mode(False), torch.no_grad():
                     for number in edits.entries.keys() & layout.parts.keys():
                         parts[layout.params.tensors[number]] = edits.part(number)
-                    if self.view.awake:
+                    if self.view.active:
                         self._fold_extras()
             self.shard.bring_home()
             yield
@@ -182,8 +184,8 @@ class LocalState:
     def publish(self, skip: Container[int] = ()) -> bool:
         """Returns whether the loop shares memory with a tensor, which therefore stays whole."""
         with registry.state_lock, torch.inference_mode(False), torch.no_grad():
-            self.shard.share_forms(self.view.keep_replaced)
-            return self.view.awake and self.view.publish(skip)
+            self.shard.exchange_metadata(self.view.keep_replaced)
+            return self.view.active and self.view.publish(skip)
 
     def _fold_extras(self) -> None:
         for key in extras(self.shard.parts):
@@ -231,7 +233,7 @@ class LocalState:
         """Moves the state to its owners under a new layout."""
         channel, view = self.shard.channel, self.view
         if channel is not None:
-            ranks = [channel.monitor.ranks[rank] for rank in channel.topology.sharing]
+            ranks = [channel.ranks[rank] for rank in channel.topology.sharing]
             self.inner_class.check_sums(layout.params.groups, ranks)
         kind = self._kind(layout.params)
         self.averages.move_to(layout)
@@ -273,7 +275,7 @@ class LocalState:
             if not offload.is_offloaded(self.options, params):  # else it goes to the host
                 view.make_whole(params.tensors)
         with registry.state_lock, torch.inference_mode(False), torch.no_grad():
-            view.loans.end()
+            view.aliases.end()
             view.claim({})
         self.shard.wait_for_readers()
         with self.shard.changing():
@@ -349,11 +351,11 @@ class LocalState:
         """Replaces the state and the hyperparameters. As in torch, ``state`` is a new dict."""
         view = self.view
         with registry.state_lock, torch.inference_mode(False), torch.no_grad():
-            view.loans.end()
+            view.aliases.end()
             if in_place:
                 view.state.clear()
             else:
-                view.state, view.awake = defaultdict(dict), self.updater is None
+                view.state, view.active = defaultdict(dict), self.updater is None
             view.claim({})
             for group, values in zip(self.groups, loaded.groups):
                 kept = {key: group[key] for key in ("params", "param_names") if key in group}
@@ -375,7 +377,7 @@ class LocalState:
 
     def _gather_unsharded(self) -> None:
         """What a wrapper keeps in the entries is saved in parts, and used whole."""
-        keys = {key for entry in self.shard.forms().values() for key in entry}
+        keys = {key for entry in self.shard.metadata().values() for key in entry}
         if others := {key for key in keys if not self.inner_class.uses_key(key)}:
             self.view.make_whole(self.layout.params.tensors, only_unsharded=True)
             self.shard.wait_for_readers()
@@ -383,7 +385,7 @@ class LocalState:
                 for param in self.layout.params.tensors:
                     for key in others:
                         self.shard.parts.get(param, {}).pop(key, None)
-            self.shard.share_forms()
+            self.shard.exchange_metadata()
 
     def _replace_parts(self, state: State) -> None:
         self.shard.parts.clear()
@@ -396,11 +398,11 @@ class LocalState:
     def let_go(self, orderly: bool) -> None:
         """What the loop still holds gets values of its own if ``orderly``, and else a lease."""
         with registry.state_lock, torch.inference_mode(False), torch.no_grad():
-            self.view.loans.forget_entries()
+            self.view.aliases.forget_entries()
             self.view.set(defaultdict(dict))
             if orderly:
-                self.view.loans.end()
-                self.averages.end_loans()
+                self.view.aliases.end()
+                self.averages.detach_aliases()
             self.view.claim({}, detach=orderly)
 
     def release(self) -> None:
@@ -414,8 +416,8 @@ def _before_fork() -> None:
     for local in list(registry.lenders):
         try:
             with registry.state_lock, torch.inference_mode(False), torch.no_grad():
-                local.view.loans.end()
-                local.averages.end_loans()
+                local.view.aliases.end()
+                local.averages.detach_aliases()
         except RuntimeError as error:
             _log.error("%s", error)
 

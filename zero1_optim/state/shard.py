@@ -15,11 +15,11 @@ from ..comm.versioned import VersionedService
 from ..layout.options import Options
 from ..layout.parameters import Layout
 from ..layout.plan import Piece
-from ..update.reshard import unwrapped
 from ..update.updater import State
-from . import forms
+from . import metadata
 from .expression import Address, Leaf
-from .forms import Forms
+from .metadata import EntryMetadata
+from .reshard import unwrapped
 
 _AWAITED = "its optimizer state"
 _DOING = "a change of the optimizer's state"
@@ -40,8 +40,10 @@ class Shard:
         self.service = VersionedService(name, _AWAITED, self._answer)
         self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lease: _Lease | None = _Lease()
-        self._forms: dict[int, Forms] | None = None  # of all parameters, by number, if known
-        self._shared: dict[int, Forms] = {}  # as all ranks last told each other
+        self._metadata: dict[int, EntryMetadata] | None = (
+            None  # of all parameters, by number, if known
+        )
+        self._shared: dict[int, EntryMetadata] = {}  # as all ranks last told each other
         self._kept: dict[Address, Tensor] = {}
         self._parked: dict[tuple[Tensor, Any], torch.device] = {}
         self._replaced: dict[tuple[int, Any], Any] = {}  # old values, until all ranks have theirs
@@ -64,7 +66,7 @@ class Shard:
         """Peers can read the parts only before and after it."""
         with self.service.changing():
             self._kept.clear()
-            self._forms = None
+            self._metadata = None
             yield
 
     def bring_home(self) -> None:
@@ -86,7 +88,7 @@ class Shard:
             if type(value) is Tensor
         }
 
-    def share_forms(self, keep: Callable[[set[tuple[int, Any]]], None] | None = None) -> None:
+    def exchange_metadata(self, keep: Callable[[set[tuple[int, Any]]], None] | None = None) -> None:
         """Tells all ranks which forms have changed, and ``keep`` which held values are replaced."""
         tensors, mine = self.layout.params.tensors, self._describe()
         self._replaced = {
@@ -100,11 +102,11 @@ class Shard:
         ]
         everyone, channel = [news], self.channel
         if channel is not None:
-            everyone = channel.gate.share(
+            everyone = channel.all_gather(
                 news if channel.topology.is_original else [[], []], _DOING
             )
         self._shared.update((n, _entry(pairs)) for changed, _ in everyone for n, pairs in changed)
-        self._forms = self._shared
+        self._metadata = self._shared
         replaced = {
             (id(tensors[n]), codec.rebuild(key, [])) for _, old in everyone for n, key in old
         }
@@ -120,15 +122,17 @@ class Shard:
     def wait_for_readers(self) -> None:
         """Returns once no rank is still reading the parts as they are."""
         if self.channel is not None:
-            self.channel.gate.union(b"\0", _DOING)
+            self.channel.bitwise_or(b"\0", _DOING)
 
     # Reading. Any rank may call these alone.
 
-    def forms(self) -> dict[int, Forms]:
-        if self._forms is None:
-            found = (self._ask(owner, forms=True) for owner in range(self.layout.plan.world_size))
-            self._forms = {number: _entry(pairs) for each in found for number, pairs in each}
-        return self._forms
+    def metadata(self) -> dict[int, EntryMetadata]:
+        if self._metadata is None:
+            found = (
+                self._ask(owner, metadata=True) for owner in range(self.layout.plan.world_size)
+            )
+            self._metadata = {number: _entry(pairs) for each in found for number, pairs in each}
+        return self._metadata
 
     def leaf(
         self, address: Address, shape: torch.Size, dtype: torch.dtype, beside: "Shard | None" = None
@@ -222,9 +226,9 @@ class Shard:
         params: Iterable[int] = (),
         tensors: Iterable[Any] = (),
         old: bool = False,
-        forms: bool = False,
+        metadata: bool = False,
     ) -> Any:
-        if forms:
+        if metadata:
             return [[number, _pairs(entry)] for number, entry in self._describe().items()]
         if tensors:
             return [self._tensor(n, codec.rebuild(key, []), at, old) for n, key, at in tensors]
@@ -233,9 +237,9 @@ class Shard:
     def _tensor(self, number: int, key: Any, index: int, old: bool = False) -> Tensor:
         param = self.layout.params.tensors[number]
         value = unwrapped(self._replaced[number, key] if old else self.parts[param][key])
-        return value if type(value) is Tensor else forms.take_apart(value)[1][index]
+        return value if type(value) is Tensor else metadata.take_apart(value)[1][index]
 
-    def _describe(self) -> dict[int, Forms]:
+    def _describe(self) -> dict[int, EntryMetadata]:
         """The forms of the parameters whose first owner is this rank."""
         layout, params, found = self.layout, self.layout.params, {}
         for number in (n for n in layout.parts if layout.owners[n][0] == layout.rank):
@@ -244,7 +248,7 @@ class Shard:
             device = params.devices[number]
             away = self.options.state_device(device) != device
             found[number] = {
-                key: forms.of_part(
+                key: metadata.of_part(
                     value,
                     whole,
                     away or (param, key) in self._parked,
@@ -255,9 +259,9 @@ class Shard:
         return found
 
 
-def _pairs(entry: Forms) -> list[Any]:
-    return [[codec.encode(key, []), form] for key, form in entry.items()]
+def _pairs(entry: EntryMetadata) -> list[Any]:
+    return [[codec.encode(key, []), text] for key, text in entry.items()]
 
 
-def _entry(pairs: list[Any]) -> Forms:
-    return {codec.rebuild(key, []): form for key, form in pairs}
+def _entry(pairs: list[Any]) -> EntryMetadata:
+    return {codec.rebuild(key, []): text for key, text in pairs}

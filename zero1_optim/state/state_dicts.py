@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .._registry import registry
-from ..comm.gate import digest
+from ..comm.control import digest
 from ..layout.checksum import joined_bytes, sample
 from ..layout.dtensors import undistributed
 from ..layout.parameters import listed
-from ..update.plain_format import Loaded
 from ..update.updater import State
 from .edits import Edits
 from .local_state import LocalState
+from .plain_format import Loaded
 from .shard import Shard
 from .stand_in import HOST, ShardedState
 from .view import View
@@ -85,7 +85,7 @@ class Divided:
         self._edits: Edits | None = None
         if local.updater is not None:
             with registry.state_lock:
-                known = local.shard.forms()
+                known = local.shard.metadata()
                 self._edits = Edits(local.shard, self._entries, known, self._place)
 
     def difference(self) -> str:
@@ -117,7 +117,7 @@ def as_whole(
     shard.parts.update((layout.params.tensors[number], part) for number, part in parts)
     if channel is not None:
         shard.serve(channel)
-    shard.share_forms()
+    shard.exchange_metadata()
     view = View(shard, lambda key: True)
     view.publish()
     keys = zip(listed(local.groups), listed(header["param_groups"]))

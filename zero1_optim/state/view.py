@@ -18,9 +18,9 @@ from .. import _torch
 from .._registry import registry
 from ..layout.dtensors import local_value
 from ..update.updater import State, extras
-from . import forms
+from . import metadata
+from .aliases import StateDictAliases
 from .expression import Address, Gone, Window
-from .loans import Loans
 from .shard import Shard
 from .stand_in import HOST, Cell, ShardedState, become, read_all, stand_in
 
@@ -30,8 +30,8 @@ class View:
 
     def __init__(self, shard: Shard, sharded: Callable[[Any], bool]) -> None:
         self.state: State = defaultdict(dict)
-        self.loans = Loans()
-        self.awake = True
+        self.aliases = StateDictAliases()
+        self.active = True
         self.used = False  # since the last step
         self._shard, self._is_sharded = shard, sharded
         self._claimed: dict[Address, Tensor] = {}  # the tensors that will follow the next change
@@ -40,14 +40,14 @@ class View:
     def get(self) -> State:
         with registry.state_lock:
             self.used = True
-            if not self.awake:
+            if not self.active:
                 self.publish()
-            self.loans.take_up()
+            self.aliases.take_up()
         return self.state
 
     def set(self, state: State) -> None:
-        self.loans.take_up()
-        self.state, self.awake, self.used = state, True, True
+        self.aliases.take_up()
+        self.state, self.active, self.used = state, True, True
 
     def entries(self, numbers: Iterable[int]) -> dict[int, State]:
         """The sharded values of some parameters' entries."""
@@ -73,14 +73,14 @@ class View:
             if cell not in cells and any(leaf.source is self._shard for leaf in cell.leaves):
                 cell.detach()
 
-    def doze(self) -> None:
+    def deactivate(self) -> None:
         """Empties the view, if the loop has no way to notice."""
         if self._is_held():
             return
         numbers = self._shard.layout.params.numbers
         for key in [k for k in self.state if id(k) in numbers or not isinstance(k, Tensor)]:
             del self.state[key]
-        self.awake = False
+        self.active = False
 
     def _is_held(self) -> bool:
         numbers = self._shard.layout.params.numbers
@@ -115,7 +115,7 @@ class View:
     @torch.no_grad()
     def publish(self, skip: Container[int] = ()) -> bool:
         """Brings the entries up to date. Returns whether a tensor had to be fetched for that."""
-        known, params = self._shard.forms(), self._shard.layout.params
+        known, params = self._shard.metadata(), self._shard.layout.params
         entries = dict(zip(map(id, self.state), self.state.values()))
         for number, param in enumerate(params.tensors):
             new = known.get(number, {})
@@ -124,15 +124,15 @@ class View:
             entry = entries[id(param)] if id(param) in entries else self.state.setdefault(param, {})
             for key in [key for key in entry if key not in new and self._is_sharded(key)]:
                 del entry[key]
-            for key, form in new.items():
-                entry[key] = self._value(number, key, form, entry.get(key))
+            for key, text in new.items():
+                entry[key] = self._value(number, key, text, entry.get(key))
         for key in extras(self.state).keys() - self._shard.parts.keys():
             del self.state[key]
         self.state.update(extras(self._shard.parts))
         for tensor in self._claimed.values():
             if type(tensor) is ShardedState and tensor.cell.leaves:
                 tensor.cell.set(Gone())
-        pinned, self._claimed, self._pinned, self.awake = bool(self._pinned), {}, set(), True
+        pinned, self._claimed, self._pinned, self.active = bool(self._pinned), {}, set(), True
         return pinned
 
     def make_whole(self, params: Iterable[Tensor], only_unsharded: bool = False) -> None:
@@ -153,15 +153,15 @@ class View:
             for cell in cells:
                 cell.dissolve()
 
-    def _value(self, number: int, key: Any, form: forms.Form, old: Any) -> Any:
+    def _value(self, number: int, key: Any, text: metadata.Metadata, old: Any) -> Any:
         param = self._shard.layout.params.tensors[number]
-        data, details = json.loads(form)
-        if forms.is_unavailable(data):
+        data, details = json.loads(text)
+        if metadata.is_unavailable(data):
             held = self._shard.parts.get(param, {})
             if key in held and len(self._shard.layout.owners[number]) == 1:
                 return held[key]
-            return forms.build(data, NotImplemented) if old is None else old
-        before, tensors = forms.take_apart(local_value(old))
+            return metadata.build(data, NotImplemented) if old is None else old
+        before, tensors = metadata.take_apart(local_value(old))
         places: Iterator[tuple[int, Any]] = enumerate(details)
         made: list[Tensor] = []
 
@@ -171,7 +171,7 @@ class View:
             made.append(self._tensor(number, address, dtype, torch.Size(shape), detail))
             return made[-1]
 
-        new = forms.build(data, supply)
+        new = metadata.build(data, supply)
         if before == data and list(map(id, made)) == list(map(id, tensors)):
             return old
         shape = self._shard.layout.params.shapes[number]
@@ -188,7 +188,7 @@ class View:
         else:
             old = None
         if isinstance(detail, list):
-            if old is not None and forms.is_scalar(old) and old.dtype == dtype:
+            if old is not None and metadata.is_scalar(old) and old.dtype == dtype:
                 if not old.is_inference():
                     return old.fill_(detail[0])
             new = torch.tensor(detail[0], dtype=dtype, device=HOST)
@@ -222,7 +222,7 @@ def _turn(old: Tensor, new: Tensor) -> Tensor:
 
 
 def _tensors_of(value: Any) -> list[Tensor]:
-    return [value] if type(value) in (ShardedState, Tensor) else forms.take_apart(value)[1]
+    return [value] if type(value) in (ShardedState, Tensor) else metadata.take_apart(value)[1]
 
 
 def _can_follow(tensor: Tensor) -> bool:
@@ -239,7 +239,7 @@ def _with_other_holders(tensors: Iterable[Tensor]) -> set[int]:
     """By id(), those whose memory the loop can also reach by another tensor, or an array."""
     by_storage: dict[int, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        if isinstance(memory := _memory_of(tensor), Tensor) and not forms.is_scalar(memory):
+        if isinstance(memory := _memory_of(tensor), Tensor) and not metadata.is_scalar(memory):
             by_storage[_torch.storage_identity(memory)].append(tensor)
     shared = (each for each in by_storage.values() if _torch.is_shared([*map(_memory_of, each)]))
     return {id(tensor) for each in shared for tensor in each}

@@ -40,7 +40,7 @@ class GroupValues:
             for group, old in zip(groups, before)
         ]
 
-    def settle(self, active: list[bool]) -> None:
+    def synchronize(self, active: list[bool]) -> None:
         """All ranks call this together. It costs nothing if each owns some of every group."""
         layout, channel = self._layout, self._channel
         groups, owners = layout.params.groups, self._group_owners(active)
@@ -48,11 +48,11 @@ class GroupValues:
         if channel is None or not lacking:
             return
         written = [codec.encodable({k: groups[n][k] for k in self._written[n]}) for n in lacking]
-        if channel.gate.same([sorted(values.items()) for values in written], _AWAITED):
+        if channel.all_equal([sorted(values.items()) for values in written], _AWAITED):
             return
         speaks = [min(owners[n]) == layout.rank for n in lacking]
         told = [_pack(values) if mine else None for values, mine in zip(written, speaks)]
-        shared = channel.gate.share(told, _AWAITED)
+        shared = channel.all_gather(told, _AWAITED)
         for index, n in enumerate(lacking):
             if layout.rank not in owners[n]:
                 text, on_device = shared[channel.topology.sharing[min(owners[n])]][index]
@@ -76,7 +76,7 @@ class GroupValues:
         if groups and self._channel is not None:
             shares = [float(group[_RANKS_SHARE]) for group in groups]
             mine = torch.tensor(shares, dtype=torch.float64, device="cpu")
-            for group, total in zip(groups, self._channel.gate.total(mine, _AWAITED).tolist()):
+            for group, total in zip(groups, self._channel.sum(mine, _AWAITED).tolist()):
                 group[_RANKS_SHARE] = total
 
     def _group_owners(self, active: list[bool]) -> list[set[int]]:

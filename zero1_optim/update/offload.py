@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.gather import Gather
-from ..gradients.source import Source
+from ..comm.all_gather import Gather
+from ..gradients.step_gradients import StepGradients
 from ..layout.options import Options
 from ..layout.parameters import Layout, Parameters
 from ..layout.plan import Bucket, part_numel
-from .conveyor import Conveyor, chunk_numel, in_chunks, pinned
+from ..state.reshard import map_value
+from .chunked_step import chunk_by_chunk
+from .copy_pipeline import CopyPipeline, chunk_numel, in_chunks, pinned
 from .elementwise import Elementwise
 from .masters import MASTER
-from .reshard import map_value
-from .slots import Slot
-from .turns import in_turns
+from .proxies import ProxyParam
 from .updater import State, Updater
 from .whole_shard import WholeShard
 
@@ -39,9 +39,9 @@ class _Streaming(Updater):
     """Lends the class device copies of the state. Slots on the CPU need none."""
 
     def __init__(self, layout: Layout, *args: Any) -> None:
-        self._conveyor = Conveyor()
-        self._visiting: dict[Slot, State] = {}
-        self._homes: dict[Slot, dict[int, tuple[Tensor, Tensor]]] = {}  # by the copy's id()
+        self._pipeline = CopyPipeline()
+        self._visiting: dict[ProxyParam, State] = {}
+        self._homes: dict[ProxyParam, dict[int, tuple[Tensor, Tensor]]] = {}  # by the copy's id()
         own = sum(map(part_numel, layout.parts.values()))
         self._chunk_numel = chunk_numel(own, layout.bucket_bytes)
         super().__init__(layout, *args)
@@ -70,60 +70,60 @@ class _Streaming(Updater):
                     else:
                         entry[key] = home
 
-    def _streamed(self, chunks: list[list[Slot]]) -> contextlib.closing[Any]:
+    def _streamed(self, chunks: list[list[ProxyParam]]) -> contextlib.closing[Any]:
         self._bring_state_home()
         self._visiting, self._homes = {}, {}  # of a step that raised
-        return contextlib.closing(self._conveyor.carry(chunks, self._fetch))  # type: ignore[type-var]
+        return contextlib.closing(self._pipeline.carry(chunks, self._fetch))  # type: ignore[type-var]
 
-    def _chunks(self, slots: Iterable[Slot]) -> list[list[Slot]]:
-        return in_chunks(slots, lambda slot: slot.tensor.numel(), self._chunk_numel)
+    def _chunks(self, proxies: Iterable[ProxyParam]) -> list[list[ProxyParam]]:
+        return in_chunks(proxies, lambda proxy: proxy.tensor.numel(), self._chunk_numel)
 
-    def _fetch(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            if not slot.outer.is_cpu:
-                self._visiting[slot] = self._uploaded(slot)
+    def _fetch(self, proxies: list[ProxyParam]) -> None:
+        for proxy in proxies:
+            if not proxy.outer.is_cpu:
+                self._visiting[proxy] = self._uploaded(proxy)
 
-    def _uploaded(self, slot: Slot) -> State:
-        homes, copies = self._homes.setdefault(slot, {}), dict[int, Tensor]()
+    def _uploaded(self, proxy: ProxyParam) -> State:
+        homes, copies = self._homes.setdefault(proxy, {}), dict[int, Tensor]()
 
         def upload(home: Tensor) -> Tensor:
             if not (_travels(home) and home.is_cpu):
                 return home
             if id(home) not in copies:
-                copy = copies[id(home)] = self._conveyor.upload(home, slot.outer.device)
+                copy = copies[id(home)] = self._pipeline.upload(home, proxy.outer.device)
                 homes[id(copy)] = copy, home
             return copies[id(home)]
 
         # Every slice starts from the state as it was before this step.
-        before = self._before.setdefault(slot.piece.param, dict(self._state.get(slot.outer, {})))
-        entry = before if slot.whole else {key: slot.borrow(v) for key, v in before.items()}
+        before = self._before.setdefault(proxy.piece.param, dict(self._state.get(proxy.outer, {})))
+        entry = before if proxy.whole else {key: proxy.borrow(v) for key, v in before.items()}
         return {key: map_value(value, upload) for key, value in entry.items()}
 
-    def _lend_all(self, slots: list[Slot]) -> dict[Slot, State]:
-        for slot in slots:
-            entry = {k: v for k, v in self._visiting.get(slot, {}).items() if k != MASTER}
+    def _lend_all(self, proxies: list[ProxyParam]) -> dict[ProxyParam, State]:
+        for proxy in proxies:
+            entry = {k: v for k, v in self._visiting.get(proxy, {}).items() if k != MASTER}
             if entry:
-                self.inner.state[slot.tensor] = entry
-        return super()._lend_all([slot for slot in slots if slot.outer.is_cpu])
+                self.inner.state[proxy.tensor] = entry
+        return super()._lend_all([proxy for proxy in proxies if proxy.outer.is_cpu])
 
-    def _master(self, slot: Slot) -> tuple[Tensor, bool]:
-        if slot.outer.is_cpu:
-            return super()._master(slot)
-        entry = self._visiting[slot]
+    def _master(self, proxy: ProxyParam) -> tuple[Tensor, bool]:
+        if proxy.outer.is_cpu:
+            return super()._master(proxy)
+        entry = self._visiting[proxy]
         existed = MASTER in entry
         if not existed:
-            entry[MASTER] = slot.placeholder.new_empty(slot.placeholder.shape)
+            entry[MASTER] = proxy.placeholder.new_empty(proxy.placeholder.shape)
         return entry[MASTER], existed
 
-    def _collect_all(self, slots: list[Slot], lent: dict[Slot, State]) -> None:
-        super()._collect_all(slots, lent)
-        for slot in slots:
-            if not slot.outer.is_cpu:
-                masters = {k: v for k, v in self._visiting.pop(slot).items() if k == MASTER}
-                self._send_home(slot, {**self.inner.state.get(slot.tensor, {}), **masters})
+    def _collect_all(self, proxies: list[ProxyParam], lent: dict[ProxyParam, State]) -> None:
+        super()._collect_all(proxies, lent)
+        for proxy in proxies:
+            if not proxy.outer.is_cpu:
+                masters = {k: v for k, v in self._visiting.pop(proxy).items() if k == MASTER}
+                self._send_home(proxy, {**self.inner.state.get(proxy.tensor, {}), **masters})
 
-    def _send_home(self, slot: Slot, result: State) -> None:
-        homes, sent = self._homes.pop(slot), dict[int, Tensor]()
+    def _send_home(self, proxy: ProxyParam, result: State) -> None:
+        homes, sent = self._homes.pop(proxy), dict[int, Tensor]()
 
         def download(tensor: Tensor) -> Tensor:
             if tensor.is_cpu or not _travels(tensor):
@@ -132,38 +132,38 @@ class _Streaming(Updater):
                 _, home = homes.get(id(tensor), (None, None))
                 if home is None or (home.shape, home.dtype) != (tensor.shape, tensor.dtype):
                     home = pinned(tensor.shape, tensor.dtype)
-                sent[id(tensor)] = self._conveyor.download(home, tensor.detach())
+                sent[id(tensor)] = self._pipeline.download(home, tensor.detach())
             return sent[id(tensor)]
 
-        if slot.whole:
-            if result or slot.outer in self._state:
-                self._state[slot.outer] = {k: map_value(v, download) for k, v in result.items()}
+        if proxy.whole:
+            if result or proxy.outer in self._state:
+                self._state[proxy.outer] = {k: map_value(v, download) for k, v in result.items()}
             return
         for key, value in result.items():
-            entry = self._state[slot.outer]
-            if not (isinstance(value, Tensor) and value.shape == slot.tensor.shape):
+            entry = self._state[proxy.outer]
+            if not (isinstance(value, Tensor) and value.shape == proxy.tensor.shape):
                 entry[key] = value
                 continue
             if not isinstance(entry.get(key), Tensor):
-                entry[key] = pinned(self._layout.part_shape(slot.piece.param), value.dtype)
-            self._conveyor.download(slot.cut(entry[key]), value)
+                entry[key] = pinned(self._layout.part_shape(proxy.piece.param), value.dtype)
+            self._pipeline.download(proxy.cut(entry[key]), value)
 
 
 class OffloadedElementwise(_Streaming, Elementwise):
     def update_all(
-        self, waves: Iterable[list[Bucket]], source: Source, gather: Gather
+        self, waves: Iterable[list[Bucket]], source: StepGradients, gather: Gather
     ) -> Iterator[list[Bucket]]:
         buckets = [bucket for wave in waves for bucket in wave]
-        due: dict[Slot, int] = {}  # the first bucket that waits for each slot
+        due: dict[ProxyParam, int] = {}  # the first bucket that waits for each slot
         for index, bucket in enumerate(buckets):
-            for slot in self._by_bucket.get(bucket.number, ()):
-                if source.stepping[slot.piece.param] and not slot.outer.is_cpu:
-                    due.setdefault(slot, index)
+            for proxy in self._by_bucket.get(bucket.number, ()):
+                if source.stepping[proxy.piece.param] and not proxy.outer.is_cpu:
+                    due.setdefault(proxy, index)
         chunks, sent = self._chunks(due), 0
         ends = [due[chunk[0]] for chunk in chunks[1:]] + [len(buckets)]
         with self._streamed(chunks) as arriving:
             for chunk, end in zip(arriving, ends):
-                self._update_slots(chunk, source, gather)
+                self._update_proxies(chunk, source, gather)
                 if ready := buckets[sent:end]:
                     self.update(ready, source, gather)  # the slots on the CPU
                     yield ready
@@ -180,34 +180,37 @@ class OffloadedWholeShard(_Streaming, WholeShard):
         self,
         action: Callable[[], Any],
         updated: list[bool],
-        source: Source,
+        source: StepGradients,
         gather: Gather,
         is_step: bool,
     ) -> Any:
-        if not (is_step and self._may_take_turns()):
-            with self._streamed([self._slots]) as arriving:
+        if not (is_step and self._may_step_in_chunks()):
+            with self._streamed([self._proxies]) as arriving:
                 results = [
-                    self._run_slots(slots, action, updated, source, gather) for slots in arriving
+                    self._run_proxies(proxies, action, updated, source, gather)
+                    for proxies in arriving
                 ]
             return results[0]
-        chunks = self._chunks(slot for slot in self._slots if updated[slot.piece.param]) or [[]]
+        chunks = self._chunks(proxy for proxy in self._proxies if updated[proxy.piece.param]) or [
+            []
+        ]
         own = self._params.left_out()
         turns = [[s.tensor for s in chunk] + own * (chunk is chunks[0]) for chunk in chunks]
         positions = [list(each) for each in self._positions]
-        narrowing: Any = in_turns(self.inner.param_groups, turns)
+        narrowing: Any = chunk_by_chunk(self.inner.param_groups, turns)
         try:
             with self._streamed(chunks) as arriving, contextlib.closing(narrowing):
                 for chunk, kept in zip(arriving, narrowing, strict=True):
                     for now, whole, places in zip(self._positions, positions, kept):
                         now[:] = [whole[at] for at in places]
-                    self._run_slots(chunk, action, updated, source, gather)
+                    self._run_proxies(chunk, action, updated, source, gather)
         finally:
             for now, whole in zip(self._positions, positions):
                 now[:] = whole
         return None
 
-    def _may_take_turns(self) -> bool:
+    def _may_step_in_chunks(self) -> bool:
         groups = self._params.groups
         pairs = zip(groups, self._positions)
         lists = any(self.inner_class.cut_lists(group, at) for group, at in pairs)
-        return not (lists or self.keywords) and self.inner_class.steps_in_turns(groups)
+        return not (lists or self.keywords) and self.inner_class.steps_in_chunks(groups)

@@ -14,16 +14,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
+from ..comm.all_gather import Gather
 from ..comm.channel import Channel
-from ..comm.gather import Gather
-from ..gradients.source import Source
+from ..gradients.step_gradients import StepGradients
 from ..layout.options import Options
 from ..layout.parameters import Layout, hyperparameters
 from ..layout.plan import Bucket
-from .inner import InnerClass
+from .coalesced import CPU_SLICE_NUMEL, State
+from .inner.inner_class import InnerClass
 from .masters import MASTER, Pairs, copy_all, take_up_edits
-from .runs import CPU_SLICE_NUMEL, State
-from .slots import Slot, make_slots, own_ranges
+from .proxies import ProxyParam, make_proxies, own_ranges
 
 
 class Updater:
@@ -40,27 +40,27 @@ class Updater:
         self.inner_class, self._channel = inner_class, channel
         self._update_dtype = options.update_dtype
         self._layout, self._params, self._state = layout, layout.params, state
-        self._by_bucket: dict[int, list[Slot]] = defaultdict(list)
-        self._slots: list[Slot] = []
+        self._by_bucket: dict[int, list[ProxyParam]] = defaultdict(list)
+        self._proxies: list[ProxyParam] = []
         for param in layout.parts:
-            for slot, buckets in make_slots(layout, param, options, self._longest_slice(param)):
-                self._slots.append(slot)
+            for proxy, buckets in make_proxies(layout, param, options, self._longest_slice(param)):
+                self._proxies.append(proxy)
                 for bucket in buckets:
-                    self._by_bucket[bucket].append(slot)
+                    self._by_bucket[bucket].append(proxy)
         self.inner = self._build()
-        for slot in self._slots:
-            if slot.tensor is not slot.outer:
-                slot.tensor.data = slot.placeholder
+        for proxy in self._proxies:
+            if proxy.tensor is not proxy.outer:
+                proxy.tensor.data = proxy.placeholder
         self._groups = list(self.inner.param_groups)
         self._step = _torch.bare_step(self.inner)
         self.keywords: dict[str, Any] = {}  # of the running step
         self.whole_state: State = {}  # has the entries of the parameters that are left out
         self._turn = 0
         self._before: dict[int, State] = {}
-        fresh = [slot for slot in self._slots if not state.get(slot.outer)]
-        for slot in fresh:  # Adagrad makes its state in its constructor
-            if self.inner.state.get(slot.tensor):
-                self._collect(slot, {})
+        fresh = [proxy for proxy in self._proxies if not state.get(proxy.outer)]
+        for proxy in fresh:  # Adagrad makes its state in its constructor
+            if self.inner.state.get(proxy.tensor):
+                self._collect(proxy, {})
         self._forget_lent()
 
     def _build(self) -> Optimizer:
@@ -73,21 +73,21 @@ class Updater:
         sliced = param in self._layout.plan.divisible and params.locals[param].is_cpu
         return CPU_SLICE_NUMEL if sliced and not fused else None
 
-    def begin(self, source: Source, gather: Gather) -> None:
+    def begin(self, source: StepGradients, gather: Gather) -> None:
         self._turn += 1
         self._before = {}
         for outer, inner in zip(self._params.groups, self._groups):
             inner.update(hyperparameters(outer))
 
     def update_all(
-        self, waves: Iterable[list[Bucket]], source: Source, gather: Gather
+        self, waves: Iterable[list[Bucket]], source: StepGradients, gather: Gather
     ) -> Iterator[list[Bucket]]:
         """Yields each wave of buckets once it may be sent."""
         for wave in waves:
             self.update(wave, source, gather)
             yield wave
 
-    def update(self, buckets: list[Bucket], source: Source, gather: Gather) -> None:
+    def update(self, buckets: list[Bucket], source: StepGradients, gather: Gather) -> None:
         """Brings this rank's shard of some buckets up to date, before they are sent."""
 
     def state_replaced(self) -> None:
@@ -106,53 +106,57 @@ class Updater:
 
     def _run(
         self,
-        slots: list[Slot],
-        idle: list[Slot],
+        proxies: list[ProxyParam],
+        idle: list[ProxyParam],
         grads: Sequence[Tensor | None],
         gather: Gather,
         action: Callable[[], Any],
     ) -> Any:
         """Lends the slots their weights, gradients and state for one call. Idle ones get state."""
-        lent = self._lend_all(slots + idle)
-        for slot in idle:
-            lent.pop(slot, None)
-        targets = own_ranges(slots, gather)
-        homes = self._masters(slots, targets)
-        for slot, home, grad in zip(slots, homes, grads):
-            slot.tensor.data = home
-            slot.tensor.grad = grad
+        lent = self._lend_all(proxies + idle)
+        for proxy in idle:
+            lent.pop(proxy, None)
+        targets = own_ranges(proxies, gather)
+        homes = self._masters(proxies, targets)
+        for proxy, home, grad in zip(proxies, homes, grads):
+            proxy.tensor.data = home
+            proxy.tensor.grad = grad
         result = action()
-        self._bring_back(slots, homes)
+        self._bring_back(proxies, homes)
         copy_all([(target, home) for target, home in zip(targets, homes) if target is not home])
-        self._collect_all(slots + idle, lent)
-        for slot in slots:
-            slot.tensor.grad, slot.tensor.data, slot.updated = None, slot.placeholder, self._turn
+        self._collect_all(proxies + idle, lent)
+        for proxy in proxies:
+            proxy.tensor.grad, proxy.tensor.data, proxy.updated = (
+                None,
+                proxy.placeholder,
+                self._turn,
+            )
         self._forget_lent()
         return result
 
-    def _lend_all(self, slots: list[Slot]) -> dict[Slot, State]:
+    def _lend_all(self, proxies: list[ProxyParam]) -> dict[ProxyParam, State]:
         # Hashing a tensor is a call in Python, so entries are looked up by id.
-        entries = {id(key): entry for key, entry in self._state.items()} if slots else {}
+        entries = {id(key): entry for key, entry in self._state.items()} if proxies else {}
         lent = {}
-        for slot in slots:
-            if slot.whole and not slot.mastered:
-                lent[slot] = entry = entries.get(id(slot.outer), {})
+        for proxy in proxies:
+            if proxy.whole and not proxy.mastered:
+                lent[proxy] = entry = entries.get(id(proxy.outer), {})
                 if entry:  # a class may ask whether the parameter has an entry
-                    self.inner.state[slot.tensor] = entry
+                    self.inner.state[proxy.tensor] = entry
             else:
-                lent[slot] = self._lend(slot)
+                lent[proxy] = self._lend(proxy)
         return lent
 
-    def _collect_all(self, slots: list[Slot], lent: dict[Slot, State]) -> None:
+    def _collect_all(self, proxies: list[ProxyParam], lent: dict[ProxyParam, State]) -> None:
         results = {id(key): entry for key, entry in self.inner.state.items()}
-        for slot, given in lent.items():
-            entry = results.get(id(slot.tensor))
+        for proxy, given in lent.items():
+            entry = results.get(id(proxy.tensor))
             if entry is not given and (entry or given):
-                self._collect(slot, given)
+                self._collect(proxy, given)
 
-    def _bring_back(self, slots: list[Slot], homes: list[Tensor]) -> None:
+    def _bring_back(self, proxies: list[ProxyParam], homes: list[Tensor]) -> None:
         """Some classes assign to ``p.data``, and may keep the old tensor in their state."""
-        pairs = zip(homes, [slot.tensor for slot in slots])
+        pairs = zip(homes, [proxy.tensor for proxy in proxies])
         moved = [(home, new) for home, new in pairs if new.data_ptr() != home.data_ptr()]
         for home, new in moved:
             entry: Any = self.inner.state.get(new)
@@ -161,70 +165,70 @@ class Updater:
                     entry[key] = value.clone()
         copy_all(moved)
 
-    def _masters(self, slots: list[Slot], weights: list[Tensor]) -> list[Tensor]:
+    def _masters(self, proxies: list[ProxyParam], weights: list[Tensor]) -> list[Tensor]:
         """What the class updates for each slot: its master, brought up to date, or the weights."""
         homes = list(weights)
         old: Pairs = []
         new: Pairs = []
-        for index, slot in enumerate(slots):
-            if slot.mastered:
-                homes[index], existed = self._master(slot)
+        for index, proxy in enumerate(proxies):
+            if proxy.mastered:
+                homes[index], existed = self._master(proxy)
                 (old if existed else new).append((homes[index], weights[index]))
         take_up_edits(old)
         copy_all(new)
         return homes
 
-    def _master(self, slot: Slot) -> tuple[Tensor, bool]:
+    def _master(self, proxy: ProxyParam) -> tuple[Tensor, bool]:
         """With whether it has its values already."""
-        state, param = self._state[slot.outer], slot.piece.param
+        state, param = self._state[proxy.outer], proxy.piece.param
         if MASTER not in state:
-            state[MASTER] = slot.placeholder.new_empty(self._layout.part_shape(param))
-        master = state[MASTER] if slot.whole else slot.cut(state[MASTER])
+            state[MASTER] = proxy.placeholder.new_empty(self._layout.part_shape(param))
+        master = state[MASTER] if proxy.whole else proxy.cut(state[MASTER])
         return master, MASTER in self._before[param]
 
-    def _lend(self, slot: Slot) -> State:
+    def _lend(self, proxy: ProxyParam) -> State:
         """A slice's state, or that of a whole tensor without its master."""
         # Every slice starts from the state as it was before this step.
-        before = self._before.setdefault(slot.piece.param, dict(self._state[slot.outer]))
+        before = self._before.setdefault(proxy.piece.param, dict(self._state[proxy.outer]))
         lent = dict(before)
         lent.pop(MASTER, None)
-        if not slot.whole:
-            lent = {key: slot.borrow(value) for key, value in lent.items()}
+        if not proxy.whole:
+            lent = {key: proxy.borrow(value) for key, value in lent.items()}
         if lent:
-            self.inner.state[slot.tensor] = dict(lent)
+            self.inner.state[proxy.tensor] = dict(lent)
         return lent
 
-    def _collect(self, slot: Slot, lent: State) -> None:
-        result, outer = self.inner.state[slot.tensor], slot.outer
-        if slot.whole:
-            if slot.mastered and MASTER in self._state[outer]:
+    def _collect(self, proxy: ProxyParam, lent: State) -> None:
+        result, outer = self.inner.state[proxy.tensor], proxy.outer
+        if proxy.whole:
+            if proxy.mastered and MASTER in self._state[outer]:
                 result[MASTER] = self._state[outer][MASTER]
             self._state[outer] = result
             return
         state = self._state[outer]
         for key, value in result.items():
-            if not (isinstance(value, Tensor) and value.shape == slot.tensor.shape):
+            if not (isinstance(value, Tensor) and value.shape == proxy.tensor.shape):
                 state[key] = value
             elif value is not lent.get(key):
                 if not isinstance(state.get(key), Tensor):
-                    state[key] = value.new_empty(self._layout.part_shape(slot.piece.param))
-                slot.cut(state[key]).copy_(value)
+                    state[key] = value.new_empty(self._layout.part_shape(proxy.piece.param))
+                proxy.cut(state[key]).copy_(value)
 
     def _forget_lent(self) -> None:
         self.inner.state.clear()
 
 
-def gradients_of(slots: list[Slot], source: Source, copies: bool) -> list[Tensor]:
+def gradients_of(proxies: list[ProxyParam], source: StepGradients, copies: bool) -> list[Tensor]:
     """Each slot's gradient, in its shape and dtype, with any pending factor applied to a copy."""
     grads, casts = [], []
     scaled: dict[tuple[int, bool], tuple[Any, list[int]]] = {}
-    for position, slot in enumerate(slots):
-        grad, factor = source.piece(slot.piece, slot.whole)
-        copied = grad.dtype is not slot.tensor.dtype
+    for position, proxy in enumerate(proxies):
+        grad, factor = source.piece(proxy.piece, proxy.whole)
+        copied = grad.dtype is not proxy.tensor.dtype
         if copied and not grad.is_sparse:
-            casts.append((torch.empty_like(grad, dtype=slot.tensor.dtype), grad))
+            casts.append((torch.empty_like(grad, dtype=proxy.tensor.dtype), grad))
             grad = casts[-1][0]
-        grads.append(grad.to(slot.tensor.dtype) if copied else grad)
+        grads.append(grad.to(proxy.tensor.dtype) if copied else grad)
         if isinstance(factor, Tensor) or factor != 1 or (copies and not grad.is_sparse):
             scaled.setdefault((id(factor), copied), (factor, []))[1].append(position)
     copy_all(casts)

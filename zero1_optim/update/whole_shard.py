@@ -14,26 +14,26 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..comm.gather import Gather
-from ..gradients.source import Source
+from ..comm.all_gather import Gather
+from ..gradients.step_gradients import StepGradients
 from ..layout.parameters import hyperparameters, listed
-from . import packages
 from .group_values import GroupValues
+from .inner import packages
+from .proxies import ProxyParam, own_ranges
 from .savable import warn_if_unsavable
-from .slots import Slot, own_ranges
 from .updater import Updater, extras, gradients_of
 
 
 class WholeShard(Updater):
     def _build(self) -> Optimizer:
         params = self._params
-        for slot in self._slots:
-            same = getattr(slot.outer, "grad_dtype", None) in (None, slot.outer.dtype)
-            if slot.whole and not slot.mastered and same:
-                slot.tensor = slot.outer
+        for proxy in self._proxies:
+            same = getattr(proxy.outer, "grad_dtype", None) in (None, proxy.outer.dtype)
+            if proxy.whole and not proxy.mastered and same:
+                proxy.tensor = proxy.outer
         by_param = {id(param): [param] for param in params.left_out()}
-        for slot in self._slots:
-            by_param.setdefault(id(slot.outer), []).append(slot.tensor)
+        for proxy in self._proxies:
+            by_param.setdefault(id(proxy.outer), []).append(proxy.tensor)
         found = [
             [(at, t) for at, p in enumerate(group["params"]) for t in by_param.get(id(p), ())]
             for group in params.groups
@@ -41,10 +41,12 @@ class WholeShard(Updater):
         self._positions = [[at for at, _ in pairs] for pairs in found]
         self.group_values = GroupValues(self._layout, self._channel)
         self._stepping: list[bool] = []
-        with self._borrowed([slot for slot in self._slots if slot.tensor is slot.outer]):
+        with self._borrowed([proxy for proxy in self._proxies if proxy.tensor is proxy.outer]):
             # A constructor may copy the weights.
-            for slot, data in zip(self._slots, own_ranges(self._slots, Gather(self._layout, 0))):
-                slot.tensor.data = data.to(slot.tensor)
+            for proxy, data in zip(
+                self._proxies, own_ranges(self._proxies, Gather(self._layout, 0))
+            ):
+                proxy.tensor.data = data.to(proxy.tensor)
             tensors = [[tensor for _, tensor in pairs] for pairs in found]
             inner = self.inner_class.build(tensors, params.groups, self._positions)
         for value in vars(inner).values():  # else each rank would give its tensors the same noise
@@ -54,7 +56,7 @@ class WholeShard(Updater):
         packages.fit(inner, params.groups, self._positions, lambda: me._norms())
         return inner
 
-    def begin(self, source: Source, gather: Gather) -> None:
+    def begin(self, source: StepGradients, gather: Gather) -> None:
         self._turn += 1
         self._stepping = stepping = source.stepping
         keywords = {key: self.cut_argument(value) for key, value in self.keywords.items()}
@@ -65,7 +67,7 @@ class WholeShard(Updater):
         name = self.inner_class.name
         with self.group_values.own_sums(stepping, name) if sums else contextlib.nullcontext():
             self.call(step, updated, source, gather, is_step=True)
-        self.group_values.settle(stepping)
+        self.group_values.synchronize(stepping)
         source.stepping = updated  # and so they are shared
         if self._turn == 1:
             warn_if_unsavable(self.inner_class.name, self._params, self._state)
@@ -78,7 +80,7 @@ class WholeShard(Updater):
         self,
         action: Callable[[], Any],
         updated: list[bool],
-        source: Source,
+        source: StepGradients,
         gather: Gather,
         is_step: bool = False,
     ) -> Any:
@@ -98,26 +100,26 @@ class WholeShard(Updater):
         self,
         action: Callable[[], Any],
         updated: list[bool],
-        source: Source,
+        source: StepGradients,
         gather: Gather,
         is_step: bool,
     ) -> Any:
-        return self._run_slots(self._slots, action, updated, source, gather)
+        return self._run_proxies(self._proxies, action, updated, source, gather)
 
-    def _run_slots(
+    def _run_proxies(
         self,
-        slots: list[Slot],
+        proxies: list[ProxyParam],
         action: Callable[[], Any],
         updated: list[bool],
-        source: Source,
+        source: StepGradients,
         gather: Gather,
     ) -> Any:
         # The class may keep a gradient, and the next backward overwrites the shard.
-        graded = [slot for slot in slots if source.stepping[slot.piece.param]]
+        graded = [proxy for proxy in proxies if source.stepping[proxy.piece.param]]
         grads = dict(zip(graded, gradients_of(graded, source, copies=True)))
-        active = [slot for slot in slots if updated[slot.piece.param]]
-        idle = [slot for slot in slots if not updated[slot.piece.param]]
-        with self._borrowed([slot for slot in slots if slot.tensor is slot.outer]):
+        active = [proxy for proxy in proxies if updated[proxy.piece.param]]
+        idle = [proxy for proxy in proxies if not updated[proxy.piece.param]]
+        with self._borrowed([proxy for proxy in proxies if proxy.tensor is proxy.outer]):
             action = self._with_unsharded()(action)
             return self._run(active, idle, list(map(grads.get, active)), gather, action)
 
@@ -134,7 +136,7 @@ class WholeShard(Updater):
         for group, positions in zip(groups, self._positions):
             cut += [value[start + at] for at in positions]
             start += len(group["params"])
-        if not all(slot.whole for slot in self._slots):
+        if not all(proxy.whole for proxy in self._proxies):
             raise ValueError('a list with a tensor for each parameter needs partition="tensors"')
         return cut
 
@@ -147,23 +149,23 @@ class WholeShard(Updater):
         return cuts
 
     @contextlib.contextmanager
-    def _borrowed(self, own: list[Slot]) -> Iterator[None]:
+    def _borrowed(self, own: list[ProxyParam]) -> Iterator[None]:
         """The user's parameters come back with their own memory and gradients."""
-        kept = [(slot.placeholder, slot.outer.grad) for slot in own]
-        for slot in own:
-            slot.placeholder, slot.outer.grad = slot.outer.data, None
+        kept = [(proxy.placeholder, proxy.outer.grad) for proxy in own]
+        for proxy in own:
+            proxy.placeholder, proxy.outer.grad = proxy.outer.data, None
         try:
             yield
         finally:
-            for slot, (placeholder, grad) in zip(own, kept):
-                slot.outer.data, slot.outer.grad = slot.placeholder, grad
-                slot.placeholder = placeholder
+            for proxy, (placeholder, grad) in zip(own, kept):
+                proxy.outer.data, proxy.outer.grad = proxy.placeholder, grad
+                proxy.placeholder = placeholder
 
     def _norms(self) -> Tensor:
         """The norm of each gradient in this step, whoever owns it. All ranks call this together."""
         params = self._params
         places = {n: at for at, n in enumerate(n for n, on in enumerate(self._stepping) if on)}
-        grads = {places.get(slot.piece.param): slot.tensor.grad for slot in self._slots}
+        grads = {places.get(proxy.piece.param): proxy.tensor.grad for proxy in self._proxies}
         dtype = functools.reduce(torch.promote_types, map(self._update_dtype, set(params.dtypes)))
         like = torch.empty(0, dtype=dtype.to_real(), device=params.devices[0])
         mine = {at: grad for at, grad in grads.items() if at is not None and grad is not None}

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from ... import _torch
 from ..._registry import registry
-from ..gate import Gate, digest
+from ..control import ControlPlane, digest
 from ..watchdog import Watchdog
 
 _MARGIN = timedelta(seconds=30)  # our own time-out, which says more, should come first
@@ -51,8 +51,10 @@ class _Communicator:
 
 
 class Communicators:
-    def __init__(self, store: dist.Store, gate: Gate, watchdog: Watchdog, prefix: str) -> None:
-        self._store, self._gate, self._watchdog, self._prefix = store, gate, watchdog, prefix
+    def __init__(
+        self, store: dist.Store, control: ControlPlane, watchdog: Watchdog, prefix: str
+    ) -> None:
+        self._store, self._control, self._watchdog, self._prefix = store, control, watchdog, prefix
         self._held: dict[str, _Communicator] = {}
         self._made = 0
 
@@ -99,7 +101,7 @@ class Communicators:
 
     def destroy(self, wanted_here: bool) -> None:
         """Frees them, unless some rank has a use for them. All ranks call this together."""
-        if self._held and not any(self._gate.union(bytes([wanted_here]), "close()")):
+        if self._held and not any(self._control.bitwise_or(bytes([wanted_here]), "close()")):
             self._watchdog.stop()
             while self._held:
                 _, communicator = self._held.popitem()
@@ -114,10 +116,10 @@ class Communicators:
 
     def _unpark(self, kind: str, device: torch.device) -> _Communicator | None:
         mine = [name for name in list(registry.parked_communicators) if name.startswith(kind)]
-        if not any(self._gate.union(bytes([bool(mine)]), _AWAITED)):
+        if not any(self._control.bitwise_or(bytes([bool(mine)]), _AWAITED)):
             return None
         # Settings may name things that differ between ranks, so only the rest is compared.
-        endings = self._gate.share([name.removeprefix(kind) for name in mine], _AWAITED)
+        endings = self._control.all_gather([name.removeprefix(kind) for name in mine], _AWAITED)
         everywhere = set(endings[0]).intersection(*endings)
         return registry.parked_communicators.pop(kind + min(everywhere)) if everywhere else None
 

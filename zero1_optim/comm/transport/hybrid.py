@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ...layout.topology import Topology
+from ..context import CommContext
 from ..link import Link, Worker
 from ..rpc import stream_apart
-from ..team import Team
 from .interface import Land, Summand, Transfer
 from .native import Native, as_real
 from .pairwise import Pairwise, add_up
@@ -23,9 +23,9 @@ from .pairwise import Pairwise, add_up
 
 class HybridPairwise(Pairwise):
     def __init__(
-        self, team: Team, link: Link, topology: Topology, worker: Worker, tag: int
+        self, context: CommContext, link: Link, topology: Topology, worker: Worker, tag: int
     ) -> None:
-        super().__init__(team, link, topology.sharing, worker, tag)
+        super().__init__(context, link, topology.sharing, worker, tag)
         self._copies = topology.copies
 
     def reduce_scatter(self, wave: Sequence[Summand]) -> list[Transfer]:
@@ -54,10 +54,10 @@ class HybridPairwise(Pairwise):
 
 class HybridNative(Native):
     def __init__(
-        self, team: Team, within: Any, across: Any, name: str, waiter: Worker | None
+        self, context: CommContext, within: Any, across: Any, name: str, waiter: Worker | None
     ) -> None:
-        super().__init__(team, within, name, waiter)
-        self.across = Native(team, across, name, waiter)
+        super().__init__(context, within, name, waiter)
+        self.across = Native(context, across, name, waiter)
         self._across = across
         self._streams: dict[torch.device, Any] = {}
 

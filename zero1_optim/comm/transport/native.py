@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ... import _torch
 from ...layout.plan import Bucket
+from ..context import CommContext
 from ..link import Worker
 from ..monitor import Monitor
-from ..team import Team
 from .interface import Land, Summand, Transfer, in_this_mode, nothing
 
 
@@ -62,9 +62,11 @@ def back_on(stream: torch.Stream | None) -> Iterator[None]:
 class Native:
     gathers_waves = False
 
-    def __init__(self, team: Team, backend: Any, name: str, waiter: Worker | None) -> None:
+    def __init__(
+        self, context: CommContext, backend: Any, name: str, waiter: Worker | None
+    ) -> None:
         self.name = f"{name} collectives"
-        self._team, self._backend, self._waiter = team, backend, waiter
+        self._context, self._backend, self._waiter = context, backend, waiter
         self._reduce_scatter, self._all_gather = _torch.single_tensor_collectives(backend)
         self._rank, self._size = backend.rank(), backend.size()
 
@@ -133,7 +135,7 @@ class Native:
 
     def _headroom(self, flat: Tensor) -> tuple[Tensor, float]:
         if flat.dtype is torch.float16:  # the sum could overflow
-            return flat / self._team.link.size, float(self._team.link.size)
+            return flat / self._context.link.size, float(self._context.link.size)
         return flat, 1.0
 
     def _padded(self, bucket: Bucket, flat: Tensor) -> Tensor:
@@ -146,7 +148,7 @@ class Native:
 
     def _track(self, work: Any, what: str, tensor: Tensor, then: Callable[[], None]) -> Transfer:
         awaited = f"the exchange of {what}"
-        return _Collective(self._team.monitor, awaited, work, self._waiter, tensor.device, then)
+        return _Collective(self._context.monitor, awaited, work, self._waiter, tensor.device, then)
 
 
 def as_real(flat: Tensor) -> Tensor:

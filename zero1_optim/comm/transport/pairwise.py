@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...layout.plan import Bucket
+from ..context import CommContext
 from ..link import Link, Posted, Worker
-from ..team import Team
 from .interface import Land, Summand, Transfer, nothing
 
 
@@ -22,9 +22,9 @@ class Pairwise:
     gathers_waves = True
 
     def __init__(
-        self, team: Team, link: Link, members: Sequence[int], worker: Worker, tag: int
+        self, context: CommContext, link: Link, members: Sequence[int], worker: Worker, tag: int
     ) -> None:
-        self._team, self._link, self._worker, self._tag = team, link, worker, tag
+        self._context, self._link, self._worker, self._tag = context, link, worker, tag
         owner, count = members.index(link.rank), len(members)
         # Ranks by their number in the plan. Each begins with another peer.
         self._me = {owner: link.rank}
@@ -70,7 +70,7 @@ class Pairwise:
         return self._when(posted, "the exchange of parameters", [then])
 
     def total(self, tensor: Tensor) -> Tensor:
-        return self._team.gate.total(tensor, "the exchange of gradient norms")
+        return self._context.control.sum(tensor, "the exchange of gradient norms")
 
     def start_total(self, tensor: Tensor) -> Callable[[], Tensor]:
         total = self.total(tensor)
@@ -82,7 +82,7 @@ class Pairwise:
             while then:
                 then.pop()()  # which frees its buffers
 
-        return Transfer(self._team.monitor, awaited, self._worker, job)
+        return Transfer(self._context.monitor, awaited, self._worker, job)
 
 
 def _shards(bucket: Bucket, flat: Tensor, ranks: dict[int, int]) -> list[tuple[int, Tensor]]:

@@ -27,11 +27,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _torch
-from ..comm import codec
-from ..layout.parameters import Groups, hyperparameters
+from ... import _torch
+from ...comm import codec
+from ...layout.parameters import Groups, hyperparameters
+from ..chunked_step import chunk_by_chunk
 from .attributes import own_attributes
-from .turns import in_turns
 
 _STEPS = 12  # rules that estimate their own rate hold it still for the first few
 _IDLE_FROM = 3
@@ -199,7 +199,7 @@ class Probe:
         return None not in plain.scalars.values()
 
     @functools.cached_property
-    def steps_in_turns(self) -> bool:
+    def steps_in_chunks(self) -> bool:
         """Whether a call for each tensor is as good as one for all, and is not counted."""
         plain, split = self._plain, self._try(self._data, turns=True)
         if plain is None or split is None or not _same(plain.weights, split.weights):
@@ -254,7 +254,9 @@ class Probe:
             if late and index == _LATE_FROM + 1:
                 _leap(optimizer, _LATE_FROM)
             with contextlib.nullcontext() if late is None else _same_draws(data.device):
-                for _ in in_turns(optimizer.param_groups, ([p] for p in params)) if turns else [0]:
+                for _ in (
+                    chunk_by_chunk(optimizer.param_groups, ([p] for p in params)) if turns else [0]
+                ):
                     step(optimizer, **({"closure": evaluate} if takes else {}))
         unseen = saved.data_ptr() == middle.data_ptr() and not _torch.version(middle)
         return _Run(middle.detach(), start, calls, optimizer, unseen)

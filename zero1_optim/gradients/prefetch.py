@@ -10,14 +10,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..comm.all_gather import Gather
 from ..comm.channel import Channel
-from ..comm.gather import Gather
 from ..layout.parameters import Layout
 
 _MOST_ROUNDS = 256
 
 
-class Reads:
+class Prefetcher:
     """A loop that accumulates reads after the last round of a step, so each has its own record."""
 
     def __init__(self) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
-from .._registry import registry
-from .._stand_in import leaves
+from ... import _torch
+from ..._registry import registry
+from ..._stand_in import leaves
 
 REMEDY = (
     "A parameter was used through a raw pointer while it was still arriving from the last step(). "

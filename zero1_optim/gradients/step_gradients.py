@@ -12,7 +12,7 @@ from .stand_in import all_unfetched, plain
 from .store import GradientStore
 
 
-class Source:
+class StepGradients:
     """For each parameter: nothing, a plain tensor, or the shard and a factor still to apply."""
 
     def __init__(self, layout: Layout, store: GradientStore | None) -> None:
@@ -22,7 +22,7 @@ class Source:
         self.wholes: dict[int, Tensor] = {}
         self.parts: dict[int, Tensor] = {}  # under Join, sent by a rank that has the whole
 
-    def take(self, grads: list[Tensor | None]) -> "Source":
+    def take(self, grads: list[Tensor | None]) -> "StepGradients":
         self.stepping = [grad is not None for grad in grads]
         for param, (grad, gradient) in enumerate(zip(grads, all_unfetched(grads))):
             if gradient and gradient.store is self._store and gradient.param == param:
@@ -47,7 +47,7 @@ class Source:
             "sparse": sparse,
         }
 
-    def from_leader(self, told: dict[str, Any]) -> "Source":
+    def from_leader(self, told: dict[str, Any]) -> "StepGradients":
         """Takes what `for_follower` gave, whose tensors arrive dense and on the CPU."""
         devices = self._layout.params.devices
 

@@ -15,12 +15,12 @@ from ..layout.checksum import sample
 from .discovery import replicas
 
 
-class Originals:
+class OverwrittenWeights:
     def __init__(self, ranks: Sequence[int]) -> None:
         self._ranks = ranks
         self._params: set[int] = set()  # all of the optimizer's, by id()
         self._kept: list[tuple[Tensor, Tensor, Tensor]] = []
-        registry.originals.add(self)
+        registry.overwritten.add(self)
 
     def keep(self, params: list[Tensor], own: list[Tensor], among: Sequence[int]) -> None:
         """``params`` have just been given the first rank's values in place of their ``own``."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _torch
+from ... import _torch
 
 
 class Uses:
@@ -34,8 +34,8 @@ class Uses:
                 elif receiver is not None and receiver not in known:
                     known.add(receiver)
                     nodes.append(receiver)
-        gated = (id(p) for module, _ in compiled_modules(model) for p in module.parameters())
-        self._opaque |= opaque.difference(gated)
+        guarded = (id(p) for module, _ in compiled_modules(model) for p in module.parameters())
+        self._opaque |= opaque.difference(guarded)
         # In evaluation it zeroes padded outputs, unless a parameter has a __torch_function__.
         for module in model.modules():
             if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:

@@ -15,7 +15,7 @@ from ..comm import codec
 from ..comm.rpc import MAX_ITEMS
 from ..layout.parameters import part_shape
 from ..layout.plan import Piece, Plan
-from .updater import State
+from ..update.updater import State
 
 _BATCH_NUMEL = 1 << 22
 _UNDIVIDED = "undivided tensor, version 1"  # the one key of a dict that a part has in its place

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..layout.parameters import Groups, listed
+from ...layout.parameters import Groups, listed
 
 _REPEATED = "some parameters appear in more than one parameter group"
 

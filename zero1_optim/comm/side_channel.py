@@ -12,18 +12,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .link import FOREVER, STAR_TAG, Messages, PeerLost, Worker, host_bytes, to_bytes, to_tensor
-from .team import Team
+from .context import CommContext
+from .link import FOREVER, SIDE_TAG, Messages, PeerLost, Worker, host_bytes, to_bytes, to_tensor
 
 T = TypeVar("T")
 
 
-class Star:
+class SideChannel:
     """A team has one at a time. Values are JSON."""
 
-    def __init__(self, team: Team, doing: str) -> None:
-        self._link, self._monitor, self._doing = team.link, team.monitor, doing
-        self._seconds = team.monitor.timeout_seconds
+    def __init__(self, context: CommContext, doing: str) -> None:
+        self._link, self._monitor, self._doing = context.link, context.monitor, doing
+        self._seconds = context.monitor.timeout_seconds
         self._worker = Worker("star")
 
     def send(self, peer: int, value: Any) -> None:
@@ -43,7 +43,7 @@ class Star:
         self._worker.stop(0 if self._monitor.failure else 2)
 
     def _exchange(self, sends: Messages = (), receives: Messages = ()) -> None:
-        for peer, work in self._link.post(STAR_TAG, sends, receives):
+        for peer, work in self._link.post(SIDE_TAG, sends, receives):
             try:
                 work.wait(FOREVER)  # not Link.finish, or the monitor would think training waits
             except RuntimeError as error:

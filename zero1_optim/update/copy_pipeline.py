@@ -44,7 +44,7 @@ def pinned(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
-class Conveyor:
+class CopyPipeline:
     def __init__(self) -> None:
         self._streams: dict[tuple[torch.device, bool], Any] = {}
         self._waiting: Copies = []

@@ -8,14 +8,14 @@ answer is kept in the group's store, where the first verdict stands.
 import itertools
 import time
 
-from .team import Team
+from .context import CommContext
 
 _ASK_SECONDS = 0.5
 
 
-def all_present(team: Team, doing: str) -> bool:
+def all_present(context: CommContext, doing: str) -> bool:
     """Returns the same on all ranks that call it: False once a peer has gone on to other work."""
-    store, monitor, link = team.store, team.monitor, team.link
+    store, monitor, link = context.store, context.monitor, context.link
     monitor.check()
     keys = (f"roll call/{monitor.entered}/{attempt}" for attempt in itertools.count())
     key = next(key for key in keys if not store.check([key]))

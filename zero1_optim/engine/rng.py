@@ -15,11 +15,11 @@ import numpy
 import torch
 
 from ..comm.channel import Channel
-from ..comm.gate import Point, digest
+from ..comm.control import Operation, digest
 
 
 @contextlib.contextmanager
-def own_draws(
+def own_rng(
     channel: Channel, devices: Iterable[torch.device], step: int, expected: bool
 ) -> Iterator[None]:
     """All ranks enter. Only if draws are ``expected`` do the ranks tell each other of them."""
@@ -29,7 +29,7 @@ def own_draws(
     seed = digest((zlib.crc32(before[2]), 0 if expected else step))
     if len(channel.topology.groups) > 1:
         mine = (seed * (channel.rank == 0)).to_bytes(8, "little")
-        seed = int.from_bytes(channel.gate.union(mine, Point.STEP.value), "little")
+        seed = int.from_bytes(channel.bitwise_or(mine, Operation.STEP.value), "little")
     _seed(digest((seed, channel.topology.owner)) % 2**32, accelerators)
     seeded = _states(accelerators) if expected else None
     try:
@@ -37,7 +37,7 @@ def own_draws(
         drew = expected and _states(accelerators)[2:] != seeded[2:]  # type: ignore[index]
     finally:
         _restore(before, accelerators)
-    if expected and any(channel.gate.union(bytes([drew]), Point.STEP.value)):
+    if expected and any(channel.bitwise_or(bytes([drew]), Operation.STEP.value)):
         torch.rand((), device="cpu")  # for the next step's seed
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..comm.gather import Gather
+from ..comm.all_gather import Gather
 from ..layout.options import Options
 from ..layout.parameters import Layout
 from ..layout.plan import Piece, part_numel
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class ProxyParam:
     """A whole tensor, or a slice of a piece."""
 
     piece: Piece
@@ -39,33 +39,33 @@ class Slot:
         return self.cut(value)
 
 
-def own_ranges(slots: list[Slot], gather: Gather) -> list[Tensor]:
+def own_ranges(proxies: list[ProxyParam], gather: Gather) -> list[Tensor]:
     """The weights that each slot stands for."""
-    pairs = zip(slots, gather.all([slot.piece.param for slot in slots]))
+    pairs = zip(proxies, gather.all([proxy.piece.param for proxy in proxies]))
     return [data if s.whole else data.view(-1)[s.piece.start : s.piece.stop] for s, data in pairs]
 
 
-def make_slots(
+def make_proxies(
     layout: Layout, param: int, options: Options, longest: int | None
-) -> Iterator[tuple[Slot, list[int]]]:
+) -> Iterator[tuple[ProxyParam, list[int]]]:
     """The slots for this rank's part of a parameter, each with the buckets that it lies in."""
     params, pieces = layout.params, layout.parts[param]
     outer, shape = params.tensors[param], params.shapes[param]
     dtype = options.update_dtype(outer.dtype)
     nothing = torch.zeros((), dtype=dtype, device=outer.device)
 
-    def slot(piece: Piece, whole: bool) -> Slot:
+    def proxy(piece: Piece, whole: bool) -> ProxyParam:
         placeholder = nothing.expand(shape if whole else (piece.stop - piece.start,))
         tensor = nn.Parameter(placeholder, dtype.is_floating_point or dtype.is_complex)
         vars(tensor).update(vars(outer))  # some classes read marks that users put on parameters
-        return Slot(piece, outer, whole, dtype != outer.dtype, tensor, placeholder)
+        return ProxyParam(piece, outer, whole, dtype != outer.dtype, tensor, placeholder)
 
     longest = longest or shape.numel()
     if part_numel(pieces) == shape.numel() <= longest:
-        yield slot(pieces[0]._replace(stop=shape.numel()), True), [p.bucket for p in pieces]
+        yield proxy(pieces[0]._replace(stop=shape.numel()), True), [p.bucket for p in pieces]
         return
     for piece in pieces:
         for start in range(piece.start, piece.stop, longest):
             stop, offset = min(start + longest, piece.stop), piece.part_offset + start - piece.start
             cut = piece._replace(start=start, stop=stop, part_offset=offset)
-            yield slot(cut, False), [piece.bucket]
+            yield proxy(cut, False), [piece.bucket]

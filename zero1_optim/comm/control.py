@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .link import GATE_TAG, Link, Worker, host_bytes, to_bytes, to_tensor
+from .link import CONTROL_TAG, Link, Worker, host_bytes, to_bytes, to_tensor
 from .monitor import BYSTANDER_SECONDS, Monitor, Status
 
 SLOTS = 256  # members are flagged by their number modulo this. A meeting has twice as many flags
 PAYLOAD_BYTES = 1 << 16  # the most that can ride along with a meeting
 
 
-class Point(enum.Enum):
+class Operation(enum.Enum):
     """Where ranks meet."""
 
     BUILD = "the construction of an optimizer"
@@ -51,8 +51,8 @@ class Point(enum.Enum):
     EXIT = "the exit of the process"
 
 
-class Meeting(NamedTuple):
-    point: Point
+class Handshake(NamedTuple):
+    operation: Operation
     member: int
     flags: int  # the union over the ranks
     agreed: tuple[bool, ...]  # for each digest, whether all ranks gave the same
@@ -76,10 +76,10 @@ class _Header(NamedTuple):
         return tuple([not one & zero for one, zero in pairs])
 
 
-class Ticket(NamedTuple):
+class PendingHandshake(NamedTuple):
     """A meeting that this rank has entered."""
 
-    point: Point | None
+    operation: Operation | None
     member: int
     header: _Header
     future: "Future[_Header]"
@@ -91,7 +91,7 @@ class Ticket(NamedTuple):
         return not events and all(union.agreed()[:3])
 
 
-_POINTS = list(Point)
+_OPERATIONS = list(Operation)
 _DIGESTS = 5
 _CLAIM = struct.Struct(f"<BI{_DIGESTS}Q")
 _MASK = SLOTS // 8
@@ -103,59 +103,61 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little")
 
 
-class Gate:
+class ControlPlane:
     def __init__(self, link: Link, monitor: Monitor, repair: Callable[[int], None]) -> None:
         self.steps = 0  # for messages only
         self.worker = Worker("gate")
         self._link, self._monitor, self._repair = link, monitor, repair
 
-    def meet(
+    def handshake(
         self,
-        point: Point | None,
+        operation: Operation | None,
         member: int = 0,
         flags: int = 0,
         digests: tuple[int, ...] = (),
         payload: bytes = b"",
-    ) -> Meeting:
+    ) -> Handshake:
         """Waits for all ranks. A point of None follows whatever the others do."""
-        meeting = self.leave(self.enter(point, member, flags, digests, payload))
-        assert meeting is not None
-        return meeting
+        handshake = self.leave(self.enter(operation, member, flags, digests, payload))
+        assert handshake is not None
+        return handshake
 
     def enter(
         self,
-        point: Point | None,
+        operation: Operation | None,
         member: int = 0,
         flags: int = 0,
         digests: tuple[int, ...] = (),
         payload: bytes = b"",
-    ) -> Ticket:
+    ) -> PendingHandshake:
         header = _Header(flags=flags.to_bytes(2 * _MASK, "little"), follower=True, payload=payload)
-        if point is not None:
+        if operation is not None:
             claim = _CLAIM.pack(
-                _POINTS.index(point), member, *digests, *[0] * (_DIGESTS - len(digests))
+                _OPERATIONS.index(operation), member, *digests, *[0] * (_DIGESTS - len(digests))
             )
             complement = claim.translate(_INVERTED)
             header = header._replace(claim=claim, complement=complement, follower=False)
-        return self._post(point, member, header)
+        return self._post(operation, member, header)
 
     def leave(
-        self, ticket: Ticket, give_up: Callable[[Status], bool] | None = None
-    ) -> Meeting | None:
+        self, pending: PendingHandshake, give_up: Callable[[Status], bool] | None = None
+    ) -> Handshake | None:
         """Waits for a meeting to complete. Raises if the ranks came for different things."""
         while True:
-            awaited = ticket.point.value if ticket.point else "Join"
-            header = self._wait(ticket.future, awaited, give_up)
+            awaited = pending.operation.value if pending.operation else "Join"
+            header = self._wait(pending.future, awaited, give_up)
             if header is None:
                 return None
-            self._monitor.passed_gate()
+            self._monitor.note_handshake()
             repairs = int.from_bytes(header.repairs, "little")
             if not repairs:
-                return self._read(ticket, header)
+                return self._read(pending, header)
             self._repair(repairs)
-            if ticket.point is Point.REPAIR:
-                return Meeting(Point.REPAIR, ticket.member, 0, (), False)
-            ticket = self._post(ticket.point, ticket.member, ticket.header._replace(repeated=True))
+            if pending.operation is Operation.REPAIR:
+                return Handshake(Operation.REPAIR, pending.member, 0, (), False)
+            pending = self._post(
+                pending.operation, pending.member, pending.header._replace(repeated=True)
+            )
 
     def request_repair(self, members: Iterable[int]) -> None:
         """Has all ranks repair some members, at whichever meeting each comes to next.
@@ -163,13 +165,13 @@ class Gate:
         A rank whose backward never reaches such an optimizer could not know of the need.
         """
         wish = sum({1 << member % SLOTS for member in members}).to_bytes(_MASK, "little")
-        self.leave(self._post(Point.REPAIR, 0, _Header(repairs=wish)))
+        self.leave(self._post(Operation.REPAIR, 0, _Header(repairs=wish)))
 
     def union(self, data: bytes, awaited: str) -> bytes:
         return self._wait(self.worker.submit(self._union, data), awaited)
 
     def total(self, tensor: Tensor, awaited: str) -> Tensor:
-        future = self.worker.submit(self._link.combine, GATE_TAG, tensor, torch.add)
+        future = self.worker.submit(self._link.combine, CONTROL_TAG, tensor, torch.add)
         return self._wait(future, awaited)
 
     def share(self, value: Any, awaited: str) -> list[Any]:
@@ -188,34 +190,38 @@ class Gate:
             return None
         return next((r, p) for r, p in enumerate(self.share(problem, awaited)) if p is not None)
 
-    def _post(self, point: Point | None, member: int, header: _Header) -> Ticket:
+    def _post(self, operation: Operation | None, member: int, header: _Header) -> PendingHandshake:
         self._monitor.check()
         self._monitor.entered += 1
-        return Ticket(point, member, header, self.worker.submit(self._combine, header))
+        return PendingHandshake(
+            operation, member, header, self.worker.submit(self._combine, header)
+        )
 
     def _combine(self, header: _Header) -> _Header:
         mine = _HEADER.pack(*header[:-1]) + header.payload
-        union = self._link.union(GATE_TAG, mine, host_bytes(8 + _HEADER.size + PAYLOAD_BYTES))
+        union = self._link.union(CONTROL_TAG, mine, host_bytes(8 + _HEADER.size + PAYLOAD_BYTES))
         return _Header._make((*_HEADER.unpack_from(union), union[_HEADER.size :]))
 
     def _wait(
         self, future: "Future[Any]", awaited: str, give_up: Callable[[Status], bool] | None = None
     ) -> Any:
-        with self._monitor.together(awaited):
+        with self._monitor.propagating_errors(awaited):
             return self._monitor.wait(future, awaited, give_up)
 
-    def _read(self, ticket: Ticket, union: _Header) -> Meeting:
+    def _read(self, pending: PendingHandshake, union: _Header) -> Handshake:
         agreed = union.agreed()
         if not all(agreed[:2]):
-            raise self._out_of_step(ticket)
-        point, member, *_ = _CLAIM.unpack(union.claim)
+            raise self._out_of_step(pending)
+        operation, member, *_ = _CLAIM.unpack(union.claim)
         flags = int.from_bytes(union.flags, "little")
-        return Meeting(_POINTS[point], member, flags, agreed[2:], union.follower, union.payload)
+        return Handshake(
+            _OPERATIONS[operation], member, flags, agreed[2:], union.follower, union.payload
+        )
 
-    def _out_of_step(self, ticket: Ticket) -> RuntimeError:
-        place = ticket.point.value if ticket.point else "Join, out of inputs"
-        if ticket.member > 1:
-            place += f" of optimizer {ticket.member}"
+    def _out_of_step(self, pending: PendingHandshake) -> RuntimeError:
+        place = pending.operation.value if pending.operation else "Join, out of inputs"
+        if pending.member > 1:
+            place += f" of optimizer {pending.member}"
         places = defaultdict(list)
         for rank, theirs in enumerate(self.share(place, place)):
             places[theirs].append(rank)
@@ -225,17 +231,17 @@ class Gate:
             "same backward passes and steps: decide to skip one on all ranks together, put a "
             "backward pass of one rank alone under no_sync(), and use Join for uneven inputs"
         )
-        if Point.EXIT.value in places and ticket.point is not Point.EXIT:
+        if Operation.EXIT.value in places and pending.operation is not Operation.EXIT:
             time.sleep(BYSTANDER_SECONDS)
         return error
 
     def _union(self, data: bytes) -> bytes:
-        return to_bytes(self._link.combine(GATE_TAG, to_tensor(data), torch.bitwise_or))
+        return to_bytes(self._link.combine(CONTROL_TAG, to_tensor(data), torch.bitwise_or))
 
     def _share(self, data: bytes) -> list[Any]:
         link = self._link
         lengths = torch.zeros(link.size, dtype=torch.int64)
         lengths[link.rank] = len(data)
-        ends = [0, *link.combine(GATE_TAG, lengths, torch.add).cumsum(0).tolist()]
+        ends = [0, *link.combine(CONTROL_TAG, lengths, torch.add).cumsum(0).tolist()]
         joined = self._union(bytes(ends[link.rank]) + data + bytes(ends[-1] - ends[link.rank + 1]))
         return [json.loads(joined[start:stop]) for start, stop in itertools.pairwise(ends)]

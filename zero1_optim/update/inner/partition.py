@@ -7,9 +7,9 @@ user or by our list of well-known classes, and the probe must bear the claim out
 
 from typing import Any
 
-from ..layout.parameters import Groups, Partition
+from ...layout.parameters import Groups, Partition
 from . import packages
-from .inner import InnerClass
+from .inner_class import InnerClass
 from .probe import Probe
 
 KEY = "partition"

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .. import _torch
-from .._registry import registry
-from ..comm.gather import Gather
-from ..layout.options import enabled
-from ..layout.parameters import Parameters
+from ... import _torch
+from ..._registry import registry
+from ...comm.all_gather import Gather
+from ...layout.options import enabled
+from ...layout.parameters import Parameters
 from . import guard
 from .uses import Uses, compiled_modules
 
@@ -35,7 +35,7 @@ class Overlap:
         # While parameters are under way.
         self._gather: Gather | None = None
         self._hidden: list[Tensor] = []
-        self._gates: list[_Gate] = []
+        self._call_guards: list[_CompiledCallGuard] = []
 
     # Learning.
 
@@ -71,7 +71,7 @@ class Overlap:
 
     def note_compilation(self) -> None:
         """Compiled code that no module of the model holds may have met a hidden parameter."""
-        if self._hidden and not any(gate.running for gate in self._gates):
+        if self._hidden and not any(call_guard.running for call_guard in self._call_guards):
             self._compilations += 1
             self._allowed &= self._compilations < _MOST_COMPILATIONS
 
@@ -118,17 +118,19 @@ class Overlap:
             guard.hide(param, self._blanks[number], functools.partial(wait, number))
             self._hidden.append(param)
         modules = ((reference(), name) for reference, name in self._compiled)
-        self._gates = [_Gate(m, name) for m, name in modules if m is not None and name in vars(m)]
+        self._call_guards = [
+            _CompiledCallGuard(m, name) for m, name in modules if m is not None and name in vars(m)
+        ]
         _watch_compiler(self)
 
-    def settle(self) -> None:
+    def drain_pending_gathers(self) -> None:
         """Waits for every parameter."""
         if self._gather is not None:
             guard.reveal(self._hidden)
             self._gather.finish_all()
-            for gate in self._gates:
-                gate.remove()
-            self._gather, self._hidden, self._gates = None, [], []
+            for call_guard in self._call_guards:
+                call_guard.remove()
+            self._gather, self._hidden, self._call_guards = None, [], []
 
     def close(self) -> bool:
         """Returns whether parameters are under way. They keep their guard, which removes itself."""
@@ -136,11 +138,11 @@ class Overlap:
         registry.overlaps.discard(self)
         while self._hooks:
             self._hooks.pop().remove()
-        self._gather, self._hidden, self._gates, self._params = None, [], [], None
+        self._gather, self._hidden, self._call_guards, self._params = None, [], [], None
         return arriving
 
 
-class _Gate:
+class _CompiledCallGuard:
     """Takes the place of a module's compiled function for one call. Pickles leave that out."""
 
     def __init__(self, module: nn.Module, name: str) -> None:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from .._stand_in import StandIn
 from ..comm import codec
-from ..update.reshard import unwrapped
+from .reshard import unwrapped
 
-Form = str
-Forms = dict[Any, Form]  # of one entry, by its keys
+Metadata = str
+EntryMetadata = dict[Any, Metadata]  # of one entry, by its keys
 
 
 class Unavailable:
@@ -56,7 +56,7 @@ def is_unavailable(data: Any) -> bool:
     return isinstance(data, list) and data[0] == "unavailable"
 
 
-def of_part(value: Any, whole: torch.Size | None, offloaded: bool, where: str) -> Form:
+def of_part(value: Any, whole: torch.Size | None, offloaded: bool, where: str) -> Metadata:
     """``whole`` is the parameter's shape, if the rank holds only some of it."""
     data, tensors = take_apart(unwrapped(value), where)
     if whole is not None and isinstance(value, Tensor) and value.dim():

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _PATIENCE_SECONDS = 2.0
 
 
-class Pace:
+class Schedule:
     """Sends nothing before the ranks have compared their passes, and lands the oldest bucket."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Pace:
             round_.land_oldest()
 
 
-class Eager(Pace):
+class EagerSchedule(Schedule):
     """For one round on the CPU: each wave is sent as soon as those before it have been.
 
     Waiting for old buckets bounds the memory in flight. But a peer with another graph may send its
@@ -83,7 +83,7 @@ class Eager(Pace):
             round_.land_oldest()
 
 
-class InTurn(Pace):
+class OrderedSchedule(Schedule):
     """For all of a team's rounds on an accelerator, which share one communicator.
 
     The buckets of the ``expected`` optimizers form one sequence, in the order in which rank 0 last

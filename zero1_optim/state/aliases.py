@@ -13,14 +13,14 @@ from torch import Tensor
 
 from .. import _torch
 from ..layout.dtensors import local_value
-from ..update.reshard import map_value
 from ..update.updater import State
 from .expression import Constant, Window
-from .forms import Unavailable, is_scalar, take_apart
+from .metadata import Unavailable, is_scalar, take_apart
+from .reshard import map_value
 from .stand_in import HOST, Cell, ShardedState, alias, become, read_all, stand_in
 
 
-class Loans:
+class StateDictAliases:
     def __init__(self) -> None:
         self._tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._scalars: dict[int, Tensor] = {}  # the view's own, which are plain

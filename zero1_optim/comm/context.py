@@ -26,7 +26,7 @@ from .. import _torch
 from .._registry import registry
 from .address import choose_address
 from .attempts import group_store
-from .gate import SLOTS, Gate, Point
+from .control import SLOTS, ControlPlane, Operation
 from .link import Link
 from .monitor import Monitor
 from .rpc import Rpc
@@ -74,17 +74,19 @@ def all_arrive(group: dist.ProcessGroup, seconds: float) -> bool:
     return store.compare_set(turn, "", "yes" if complete else "no") == b"yes"
 
 
-def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tuple["Team", int]:
+def enlist(
+    group: dist.ProcessGroup, member: Member, timeout: timedelta
+) -> tuple["CommContext", int]:
     """Adds a member to the group's team, which is made if need be. All ranks call this."""
     store, rank = group_store(group), group.rank()
     number = store.add(f"members/{rank}", 1)
     key = f"team of/{number}"
     with registry.teams_lock:
-        team = registry.teams.get(group)
+        context = registry.contexts.get(group)
         if rank == 0:  # only rank 0 knows whether the team is just ending
-            if team is not None and team.holds_anything() and team.monitor.failure is None:
-                team.members[number] = member
-            store.set(key, str(team.number if team and number in team.members else number))
+            if context is not None and context.holds_anything() and context.monitor.failure is None:
+                context.members[number] = member
+            store.set(key, str(context.number if context and number in context.members else number))
     try:
         store.wait([key], timeout)
     except RuntimeError as error:
@@ -92,16 +94,16 @@ def enlist(group: dist.ProcessGroup, member: Member, timeout: timedelta) -> tupl
             f"rank {dist.get_rank()} waited {timeout.total_seconds():g} s for the first rank of "
             "the process group to build its ShardedOptimizer; every rank must build it"
         ) from error
-    if team is None or team.number != int(store.get(key)):
-        if team is not None and team.monitor.failure is None:
-            team.rpc.join(5)  # it is ending, and then leaves its communicators to the next
-        team = registry.teams[group] = Team(group, store, number, member, timeout)
-    team.members[number] = member
-    team.monitor.timeouts[number] = timeout.total_seconds()
-    return team, number
+    if context is None or context.number != int(store.get(key)):
+        if context is not None and context.monitor.failure is None:
+            context.rpc.join(5)  # it is ending, and then leaves its communicators to the next
+        context = registry.contexts[group] = CommContext(group, store, number, member, timeout)
+    context.members[number] = member
+    context.monitor.timeouts[number] = timeout.total_seconds()
+    return context, number
 
 
-class Team:
+class CommContext:
     def __init__(
         self,
         group: dist.ProcessGroup,
@@ -121,12 +123,12 @@ class Team:
         self._mesh: Link | None = None if sparse else self.link
         self.rpc = Rpc(self.link)
         self.monitor = Monitor(self.link, self.rpc, group)
-        self.gate = Gate(self.link, self.monitor, self._repair)
+        self.control = ControlPlane(self.link, self.monitor, self._repair)
         watchdog, prefix = (
             Watchdog(self.link, self.rpc, self.monitor),
             f"{group.group_name}/{number}",
         )
-        self.communicators = Communicators(self.store, self.gate, watchdog, prefix)
+        self.communicators = Communicators(self.store, self.control, watchdog, prefix)
         self._leftovers: dict[int, Callable[[], None]] = {}
         self._drops: Counter[tuple[int, int] | None] = Counter()
         self._ended = self._all_exit = False
@@ -220,7 +222,9 @@ class Team:
             self.monitor.failure = self.monitor.failure or "this rank is exiting after an error"
         if self.monitor.failure is None:
             try:
-                if self.gate.leave(self.gate.enter(Point.EXIT), give_up=self.monitor.waits_for_us):
+                if self.control.finish_handshake(
+                    self.control.start_handshake(Operation.EXIT), give_up=self.monitor.waits_for_us
+                ):
                     self._all_exit = True
                     # Each responder gets one notice.
                     self.rpc.notify(self.link.children + [0] * (self.link.rank == 1), "stop")
@@ -246,7 +250,7 @@ class Team:
         self.rpc.flush()
         for link in {self.link, self._mesh or self.link}:
             link.close()
-        self.gate.worker.stop()
+        self.control.worker.stop()
         self.rpc.worker.stop()
         for number in [*self.members, *self._leftovers]:
             for holding in Holding:
@@ -256,14 +260,14 @@ class Team:
         self._at_exit.cancel()
 
 
-def in_order(teams: Iterable[Team]) -> list[Team]:
+def in_order(contexts: Iterable[CommContext]) -> list[CommContext]:
     """The same order on every rank."""
-    return sorted(teams, key=lambda team: (team.monitor.ranks, team.number))
+    return sorted(contexts, key=lambda context: (context.monitor.ranks, context.number))
 
 
 def _disown() -> None:
-    for team in list(registry.teams.values()):
-        team.monitor.failure = (
+    for context in list(registry.contexts.values()):
+        context.monitor.failure = (
             "a forked child process cannot reach the other ranks, which hold most of this gradient "
             "or state; clone() the gradient, or call state_dict(), before the fork"
         )

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _torch
-from .._registry import registry
-from ..layout.parameters import Groups, hyperparameters, listed
+from ... import _torch
+from ..._registry import registry
+from ...layout.parameters import Groups, hyperparameters, listed
+from ..masters import MASTER
 from . import packages
 from .attributes import Attributes, own_attributes
 from .construction import adding_quickly
-from .masters import MASTER
 from .probe import Needs, Probe
 from .subclasses import ELEMENTWISE, TORCH_CLASSES, state_keys, torch_base
 
@@ -188,7 +188,7 @@ class InnerClass:
                 "plain optimizer"
             )
 
-    def sketch(
+    def miniature(
         self, groups: Groups, dtype_of: Callable[[torch.dtype], torch.dtype]
     ) -> tuple[Optimizer, dict[Tensor, Tensor]]:
         """An optimizer over tiny stand-ins for the parameters, and each parameter's stand-in.
@@ -250,13 +250,13 @@ class InnerClass:
         """Whether it needs a sum over all tensors, which the ranks make together."""
         return self.sums_over_ranks(groups) or packages.clips_whole_model(self.cls, self.defaults)
 
-    def steps_in_turns(self, groups: Groups) -> bool:
+    def steps_in_chunks(self, groups: Groups) -> bool:
         """Whether several calls on a few tensors each give the result of one call on all."""
         if self.base is not None:
             return True
         probes = list(self._probes.values())
         alone = probes and not (self.draws or self.writes_idle or self.sums_over_model(groups))
-        return bool(alone) and all(isinstance(p, Probe) and p.steps_in_turns for p in probes)
+        return bool(alone) and all(isinstance(p, Probe) and p.steps_in_chunks for p in probes)
 
     def has_argument(self, key: str) -> bool:
         return key in self._signature
@@ -301,10 +301,10 @@ def cloned_class(optimizer: Optimizer) -> InnerClass:
 
 def check_constructor(inner_class: InnerClass, groups: Groups) -> Optimizer:
     """Tries the constructor on tiny stand-ins for the parameters, and returns that optimizer."""
-    sketch, stand_ins = inner_class.sketch(groups, lambda dtype: dtype)
+    miniature, stand_ins = inner_class.miniature(groups, lambda dtype: dtype)
     if cast := {s.dtype for param, s in stand_ins.items() if s.dtype != param.dtype}:
         raise ValueError(
             f"{inner_class.name} casts its parameters to {cast.pop()}, which on a shard would "
             "reach only some of them; cast the model first"
         )
-    return sketch
+    return miniature

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _torch
-from ..layout.parameters import Groups
+from ... import _torch
+from ...layout.parameters import Groups
 
 # With this option, Prodigy and D-Adaptation add up their sums over the default process group.
 OWN_SUMS = "fsdp_in_use"

@@ -13,10 +13,10 @@ from .. import _torch
 from ..comm import codec
 from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters, hyperparameters, listed
-from .inner import InnerClass
-from .masters import MASTER
+from ..update.inner.inner_class import InnerClass
+from ..update.masters import MASTER
+from ..update.updater import State
 from .reshard import copy_value, unwrapped
-from .updater import State
 
 
 class Loaded(NamedTuple):
@@ -33,25 +33,25 @@ class PlainFormat:
         self, inner_class: InnerClass, options: Options, groups: Groups, own_hooks: bool
     ) -> None:
         self._inner_class, self._options, self._groups = inner_class, options, groups
-        self._sketch, self._stand_ins = inner_class.sketch(groups, options.update_dtype)
+        self._miniature, self._stand_ins = inner_class.miniature(groups, options.update_dtype)
         if not own_hooks:  # the optimizer object has them too, and runs them
-            _torch.clear_optimizer_hooks(self._sketch)
-        self._initial = dict(self._sketch.state)  # what the constructor makes
+            _torch.clear_optimizer_hooks(self._miniature)
+        self._initial = dict(self._miniature.state)  # what the constructor makes
 
     def pack(self, state: State) -> dict[str, Any]:
         """A state dict from state that is keyed by parameter."""
-        for group, sketched in zip(self._groups, self._sketch.param_groups):
-            params = sketched["params"]
-            sketched.clear()
-            sketched.update(group, params=params)
-        self._sketch.state.clear()
+        for group, small in zip(self._groups, self._miniature.param_groups):
+            params = small["params"]
+            small.clear()
+            small.update(group, params=params)
+        self._miniature.state.clear()
         for key, value in state.items():
             if not isinstance(key, Tensor):
-                self._sketch.state[key] = value
+                self._miniature.state[key] = value
             elif key in self._stand_ins:
-                self._sketch.state[self._stand_ins[key]] = value
-        with self._inner_class.attributes_for(self._sketch):
-            return self._sketch.state_dict()
+                self._miniature.state[self._stand_ins[key]] = value
+        with self._inner_class.attributes_for(self._miniature):
+            return self._miniature.state_dict()
 
     def match(self, state_dict: Any, params: Parameters) -> dict[int, Any]:
         """Checks a state dict against the groups. Returns each parameter's key in it."""
@@ -114,10 +114,10 @@ class PlainFormat:
                     )
             state[keys[number]] = part
         self._load(state_dict, state)
-        groups = [hyperparameters(group) for group in self._sketch.param_groups]
-        loaded = {k: v for k, v in self._sketch.state.items() if not isinstance(k, Tensor)}
+        groups = [hyperparameters(group) for group in self._miniature.param_groups]
+        loaded = {k: v for k, v in self._miniature.state.items() if not isinstance(k, Tensor)}
         for number, param in enumerate(params.tensors):
-            cast = self._sketch.state.get(self._stand_ins[param])
+            cast = self._miniature.state.get(self._stand_ins[param])
             if cast and keys[number] in state:
                 saved = state[keys[number]]
                 device = self._options.state_device(param.device)
@@ -126,30 +126,30 @@ class PlainFormat:
                     _place_scalars(loaded[param], groups[params.group_of[number]], param.device)
         for param, key in zip(listed(self._groups), listed(state_dict["param_groups"])):
             if id(param) not in params.numbers and key in state:
-                cast = self._sketch.state[self._stand_ins[param]]
+                cast = self._miniature.state[self._stand_ins[param]]
                 loaded[param] = _mended(cast, state[key], param.device, False)
-        for group, sketched in zip(groups, self._sketch.param_groups):
-            group.update({k: sketched[k] for k in ("param_names",) if k in sketched})
+        for group, small in zip(groups, self._miniature.param_groups):
+            group.update({k: small[k] for k in ("param_names",) if k in small})
         return Loaded(loaded, groups)
 
     def _load(self, state_dict: Mapping[str, Any], state: State) -> None:
         """A class may count on the entries that its constructor makes, for other ranks' too."""
-        pairs = zip(self._sketch.param_groups, state_dict["param_groups"])
+        pairs = zip(self._miniature.param_groups, state_dict["param_groups"])
         initial = {
             key: self._initial[stand_in]
             for group, saved in pairs
             for stand_in, key in zip(group["params"], saved["params"])
             if self._initial.get(stand_in)
         }
-        with self._inner_class.attributes_for(self._sketch):
-            self._sketch.load_state_dict({**state_dict, "state": initial | state})
+        with self._inner_class.attributes_for(self._miniature):
+            self._miniature.load_state_dict({**state_dict, "state": initial | state})
 
     def _check_class(self, state_dict: Mapping[str, Any]) -> None:
-        expected = set(self._sketch.defaults)
+        expected = set(self._miniature.defaults)
         if self._inner_class.base is not None:  # a subclass may fill in its own afterwards
             expected &= inspect.signature(self._inner_class.base).parameters.keys()
         self._load(state_dict, {})  # fills in keys newer than it
-        missing = {key for group in self._sketch.param_groups for key in expected - group.keys()}
+        missing = {key for group in self._miniature.param_groups for key in expected - group.keys()}
         if missing:
             raise ValueError(
                 f"the state dict lacks {', '.join(sorted(missing))}, so it is not from "

@@ -20,7 +20,7 @@ State = dict[Any, Any]
 CPU_SLICE_NUMEL = 1 << 18
 
 
-class Run:
+class Coalesced:
     def __init__(
         self, pieces: list[Piece], params: list[Tensor], shapes: list[torch.Size], offset: int
     ) -> None:

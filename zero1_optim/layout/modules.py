@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import _torch
 from .._registry import registry
-from ..layout.parameters import Parameters
+from .parameters import Parameters
 
 
 def live_modules() -> list[nn.Module]:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import _torch
-from ..comm.gate import digest
+from ..comm.control import digest
 from . import folder
 from .hyperparameters import check_same_hyperparameters, describe, refusal
 from .manifest import Manifest, describe_class
@@ -22,7 +22,7 @@ from .ranks import Ranks
 T = TypeVar("T")
 
 
-class Slices:
+class TensorParallel:
     """All ranks of the mesh call each method together."""
 
     def __init__(self, mesh: Any) -> None:
@@ -30,7 +30,7 @@ class Slices:
         self.index = mesh.mesh.flatten().tolist().index(dist.get_rank())
 
     @classmethod
-    def of(cls, model: nn.Module, ranks: Ranks | None) -> "Slices | None":
+    def of(cls, model: nn.Module, ranks: Ranks | None) -> "TensorParallel | None":
         found: Any = [p for p in (*model.parameters(), *model.buffers()) if _torch.is_dtensor(p)]
         meshes = {tensor.device_mesh for tensor in found}
         if not meshes:
@@ -62,7 +62,7 @@ class Slices:
                 folder.read_manifest(data / f"slice-{index}")  # on a shared file system
             with folder.writing(root):
                 folder.commit(root, manifest)
-            folder.settle(root, data.name)
+            folder.remove_superseded(root, data.name)
 
         once(lambda: folder.claim(data))
         self.each(lambda: save(data / f"slice-{self.index}"))

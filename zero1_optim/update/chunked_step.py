@@ -12,7 +12,7 @@ from torch import Tensor
 from ..layout.parameters import Groups, hyperparameters
 
 
-def in_turns(groups: Groups, turns: Iterable[list[Tensor]]) -> Iterator[list[list[int]]]:
+def chunk_by_chunk(groups: Groups, turns: Iterable[list[Tensor]]) -> Iterator[list[list[int]]]:
     """Narrows the groups to each turn's tensors. Yields where those stand in the whole groups."""
     wholes, before = [dict(group) for group in groups], list(map(hyperparameters, groups))
     after: dict[int, dict[str, Any]] = {}
