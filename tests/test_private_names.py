@@ -45,33 +45,33 @@ def test_only_one_module_reaches_into_torch():
 def test_optimizers_and_tensors():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters())
-    assert not hasattr(_torch.bare_step(optimizer), "hooked")
-    before = sum(map(_torch.version, model.parameters()))
+    assert not hasattr(_torch.optim.bare_step(optimizer), "hooked")
+    before = sum(map(_torch.memory.version, model.parameters()))
     model[0].bias.detach().zero_()
-    assert sum(map(_torch.version, model.parameters())) == before + 1
-    assert _torch.is_compiled(torch.compile(model, backend="eager")) and not _torch.is_compiled(
-        model
-    )
+    assert sum(map(_torch.memory.version, model.parameters())) == before + 1
+    assert _torch.compiler.is_compiled(
+        torch.compile(model, backend="eager")
+    ) and not _torch.compiler.is_compiled(model)
 
 
 @cpu_only
 @ranks(1)
 def test_groups_and_ddp():
     group = dist.new_group(timeout=timedelta(seconds=77))
-    assert _torch.group_timeout(group) == timedelta(seconds=77)
-    assert _torch.backend_name(group, torch.device("cpu")) == "gloo"
-    started = _torch.operations_started(weakref.ref(group))["gloo"]
+    assert _torch.groups.group_timeout(group) == timedelta(seconds=77)
+    assert _torch.groups.backend_name(group, torch.device("cpu")) == "gloo"
+    started = _torch.groups.operations_started(weakref.ref(group))["gloo"]
     dist.all_reduce(torch.ones(1), group=group)
-    assert _torch.operations_started(weakref.ref(group)) == {"gloo": started + 1}
+    assert _torch.groups.operations_started(weakref.ref(group)) == {"gloo": started + 1}
 
     model = mlp()
     model[0].requires_grad_(False)
     ddp = DistributedDataParallel(model)
     model[0].requires_grad_(True)
-    assert set(_torch.ddp_parameters(ddp)) == set(model[1:].parameters())
-    assert not _torch.ddp_reduces_in_its_own_way(ddp) and not _torch.join_config(ddp).enable
+    assert set(_torch.ddp.parameters(ddp)) == set(model[1:].parameters())
+    assert not _torch.ddp.reduces_in_its_own_way(ddp) and not _torch.join.join_config(ddp).enable
     ddp.register_comm_hook(None, allreduce_hook)
-    assert _torch.ddp_reduces_in_its_own_way(ddp)
+    assert _torch.ddp.reduces_in_its_own_way(ddp)
 
 
 # A torch that lacks a name.
@@ -87,7 +87,7 @@ def asked_for():
 
 
 def test_this_torch_has_every_name_and_all_are_checked():
-    _torch.check_supported()
+    _torch.names.check_supported()
     # These two come with the compiler, which is too slow to import for a check.
     known = asked_for() | {"_dynamo.disable", "_dynamo.callback.on_compile_start"}
     for node in ast.walk(ast.parse(SOURCE)):
@@ -141,7 +141,7 @@ def test_and_so_without_each():
 def test_without_the_optional_ones_training_is_right():
     gone = {"utils._foreach_utils._foreach_supported_types", "_C._dynamo.eval_frame"}
     package = import_without(gone)
-    assert not package._torch._CAN_SKIP_FRAMES
+    assert not package._torch.compiler._CAN_SKIP_FRAMES
     sys.modules["tests.reference"].ShardedOptimizer = package.ShardedOptimizer
     job = compare(lambda job: train(job, between=clip))
     assert isinstance(job.opt, package.ShardedOptimizer)
@@ -159,22 +159,22 @@ def compiler_config():
 
 def test_what_is_looked_up_on_modules_and_optimizers():
     model = nn.Sequential(nn.BatchNorm1d(2))
-    assert list(_torch.child_modules(model)) == [model[0]]
-    assert _torch.module_metadata(model.state_dict())["0"]["version"] >= 2
-    assert _torch.compiled_attribute(model) is None
-    assert _torch.compiled_attribute(torch.compile(model, backend="eager")) == "forward"
+    assert list(_torch.modules.child_modules(model)) == [model[0]]
+    assert _torch.modules.module_metadata(model.state_dict())["0"]["version"] >= 2
+    assert _torch.compiler.compiled_attribute(model) is None
+    assert _torch.compiler.compiled_attribute(torch.compile(model, backend="eager")) == "forward"
     model[0].forward = torch.compile(model[0].forward, backend="eager")
-    assert _torch.compiled_attribute(model[0]) == "forward"
+    assert _torch.compiler.compiled_attribute(model[0]) == "forward"
     model.compile(backend="eager")
-    assert _torch.compiled_attribute(model) == "_compiled_call_impl"
+    assert _torch.compiler.compiled_attribute(model) == "_compiled_call_impl"
 
     optimizer, fired = torch.optim.SGD(model.parameters(), fused=True), []
-    assert getattr(optimizer, _torch.UNSCALES_ITSELF) is True
+    assert getattr(optimizer, _torch.optim.UNSCALES_ITSELF) is True
     optimizer.register_step_pre_hook(lambda *args: fired.append("step"))
     optimizer.register_state_dict_pre_hook(lambda *args: fired.append("state_dict"))
-    _torch.bare_step(optimizer)(optimizer)
-    assert not fired and len(_torch.optimizer_hooks(optimizer, "state_dict_pre")) == 1
-    _torch.clear_optimizer_hooks(optimizer)
+    _torch.optim.bare_step(optimizer)(optimizer)
+    assert not fired and len(_torch.optim.optimizer_hooks(optimizer, "state_dict_pre")) == 1
+    _torch.optim.clear_optimizer_hooks(optimizer)
     optimizer.step()
     optimizer.state_dict()
     assert not fired
@@ -182,9 +182,9 @@ def test_what_is_looked_up_on_modules_and_optimizers():
 
 def test_the_holders_of_a_storage_are_counted():
     tensor = torch.zeros(4)
-    assert _torch.storage_users(tensor) == 1 and not _torch.has_other_holders(tensor)
+    assert _torch.memory.storage_users(tensor) == 1 and not _torch.memory.has_other_holders(tensor)
     view = tensor[1:]
-    assert _torch.storage_users(view) == 2 and _torch.has_other_holders(tensor)
+    assert _torch.memory.storage_users(view) == 2 and _torch.memory.has_other_holders(tensor)
 
 
 def test_what_is_looked_up_in_autograd():
@@ -195,26 +195,26 @@ def test_what_is_looked_up_in_autograd():
 
     table, ids = nn.Embedding(3, 2), torch.tensor([1])
     node = table(ids).grad_fn
-    assert _torch.is_lookup(node) and _torch.is_builtin_node(node)
-    assert not _torch.is_builtin_node(Custom.apply(table.weight).grad_fn)
-    assert (_torch.saved_by_lookup(node) is None) == (torch.__version__ < "2.7")
+    assert _torch.autograd.is_lookup(node) and _torch.autograd.is_builtin_node(node)
+    assert not _torch.autograd.is_builtin_node(Custom.apply(table.weight).grad_fn)
+    assert (_torch.autograd.saved_by_lookup(node) is None) == (torch.__version__ < "2.7")
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
-        assert _torch.saved_by_lookup(table(ids).grad_fn) is None
+        assert _torch.autograd.saved_by_lookup(table(ids).grad_fn) is None
 
 
 @ranks(1, backend=None)
 def test_what_is_looked_up_in_the_compiler():
-    assert _torch._CAN_SKIP_FRAMES == (torch.__version__ >= "2.7")
-    assert not _torch.compiled_autograd_is_on()
+    assert _torch.compiler._CAN_SKIP_FRAMES == (torch.__version__ >= "2.7")
+    assert not _torch.compiler.compiled_autograd_is_on()
     with compiler_config().patch(compiled_autograd=True):
-        assert _torch.compiled_autograd_is_on()
+        assert _torch.compiler.compiled_autograd_is_on()
     module = importlib.import_module("torch._dynamo.compiled_autograd")
-    assert _torch.in_compiled_autograd() is False
+    assert _torch.compiler.in_compiled_autograd() is False
     module.in_compiled_autograd_region = True
-    assert _torch.in_compiled_autograd()
+    assert _torch.compiler.in_compiled_autograd()
 
     errors, weight = [], torch.ones(1, requires_grad=True)
-    _torch.on_backward_error(lambda: errors.append(_torch.running_task()))
+    _torch.autograd.on_backward_error(lambda: errors.append(_torch.autograd.running_task()))
     weight.register_hook(lambda grad: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         weight.sum().backward()
@@ -222,7 +222,7 @@ def test_what_is_looked_up_in_the_compiler():
 
     with pytest.raises(RuntimeError) as caught:
         guard.blank_like(weight).data_ptr()
-    assert _torch.is_about_data_pointer(caught.value)
+    assert _torch.subclasses.is_about_data_pointer(caught.value)
 
 
 @cpu_only
@@ -236,17 +236,17 @@ def test_what_is_looked_up_on_ddp():
     ddp = wrap()
     assert ddp._get_ddp_logging_data()["num_parameter_tensors"] == 6
     ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
-    assert _torch.ddp_reduces_in_its_own_way(ddp) and not _torch.ddp_trains_locally(ddp)
+    assert _torch.ddp.reduces_in_its_own_way(ddp) and not _torch.ddp.trains_locally(ddp)
     ddp = wrap()
     state = local_sgd.PostLocalSGDState(None, dist.group.WORLD, 5)
     ddp.register_comm_hook(state, local_sgd.post_localSGD_hook)
-    assert _torch.ddp_trains_locally(ddp) and not _torch.ddp_averages_in_python(ddp)
+    assert _torch.ddp.trains_locally(ddp) and not _torch.ddp.averages_in_python(ddp)
     with compiler_config().patch(optimize_ddp="python_reducer"):
-        assert _torch.ddp_averages_in_python(wrap())
+        assert _torch.ddp.averages_in_python(wrap())
 
     model = mlp()
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
-    ignored = _torch.ddp_ignored_parameters(DistributedDataParallel(model))
+    ignored = _torch.ddp.ignored_parameters(DistributedDataParallel(model))
     assert list(map(id, ignored)) == [id(model[0].bias)]
 
     class Spy:
@@ -257,17 +257,17 @@ def test_what_is_looked_up_on_ddp():
     reducer = ddp.reducer
     ddp.reducer = ddp.logger = Spy()
     ddp(batch(0))
-    assert asked == {*_torch.DDP_BEFORE_FORWARD, "prepare_for_backward"}
+    assert asked == {*_torch.ddp.BEFORE_FORWARD, "prepare_for_backward"}
     ddp.reducer = reducer
     ddp.register_comm_hook(None, allreduce_hook)
-    assert _torch.DDP_BEFORE_NEW_HOOK in asked
+    assert _torch.ddp.BEFORE_NEW_HOOK in asked
 
     ddp = copy.deepcopy(wrap())
-    for _ in range(_torch.ddp_rebuilds_after(ddp)):
+    for _ in range(_torch.ddp.rebuilds_after(ddp)):
         ddp(batch(0)).sum().backward()
-    assert _torch.ddp_rebuilds_after(ddp) is not None
+    assert _torch.ddp.rebuilds_after(ddp) is not None
     ddp(batch(0))
-    assert _torch.ddp_rebuilds_after(ddp) is None
+    assert _torch.ddp.rebuilds_after(ddp) is None
 
 
 @cpu_only
@@ -275,12 +275,12 @@ def test_what_is_looked_up_on_ddp():
 def test_what_is_looked_up_on_join_and_on_a_waiting_rank():
     @contextlib.contextmanager
     def inside(join):
-        heard.append([joinable for joinable, _ in _torch.join_members(join)])
+        heard.append([joinable for joinable, _ in _torch.join.join_members(join)])
         yield
         heard.append("left")
 
     heard, ddp = [], DistributedDataParallel(mlp())
-    _torch.around_join(inside, lambda join: heard.append("count"), heard.append)
+    _torch.join.around_join(inside, lambda join: heard.append("count"), heard.append)
     with Join([ddp]):
         if rank():
             ddp(batch(0)).sum().backward()
@@ -292,13 +292,13 @@ def test_what_is_looked_up_on_join_and_on_a_waiting_rank():
             time.sleep(0.01)
         store.set("seen", str(monitor._blocking_call()[0]))
 
-    store = _torch.group_store(dist.group.WORLD)
+    store = _torch.groups.group_store(dist.group.WORLD)
     if rank():
         threading.Thread(target=watch).start()
     else:
         assert store.get("seen") == b"barrier"
     dist.barrier()
-    assert [backend.name() for backend in _torch.backends_on({"cpu"})] == ["gloo"]
+    assert [backend.name() for backend in _torch.groups.backends_on({"cpu"})] == ["gloo"]
 
 
 @cpu_only
@@ -310,13 +310,13 @@ def test_what_is_looked_up_on_dtensors_and_fsdp():
     model = mlp()
     fully_shard(model[0], mesh=dist.init_device_mesh("cpu", (1,)))
     weight = model[0].weight
-    assert _torch.is_dtensor(weight) and not _torch.is_dtensor(model[2].weight)
-    assert _torch.is_fsdp_module(model[0]) and not _torch.is_fsdp_module(model[2])
-    assert _torch.is_sharded_by_fsdp(weight, [model[0]])
-    assert _torch.is_sharded_by_fsdp(FlatParameter(torch.zeros(1)), [])
+    assert _torch.dtensors.is_dtensor(weight) and not _torch.dtensors.is_dtensor(model[2].weight)
+    assert _torch.dtensors.is_fsdp_module(model[0]) and not _torch.dtensors.is_fsdp_module(model[2])
+    assert _torch.dtensors.is_sharded_by_fsdp(weight, [model[0]])
+    assert _torch.dtensors.is_sharded_by_fsdp(FlatParameter(torch.zeros(1)), [])
     options = {"device_id": torch.device("cpu"), "use_orig_params": True}
     older = FullyShardedDataParallel(mlp(), **options)
-    assert all(_torch.is_sharded_by_fsdp(param, []) for param in older.parameters())
+    assert all(_torch.dtensors.is_sharded_by_fsdp(param, []) for param in older.parameters())
 
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch was built without NCCL")
@@ -324,4 +324,4 @@ def test_what_is_looked_up_on_nccl():
     cls = dist.ProcessGroupNCCL
     assert hasattr(cls, "abort") and (hasattr(cls, "shutdown") or hasattr(cls, "_shutdown"))
     assert hasattr(cls, "_get_sequence_number_for_group") and hasattr(cls.Options(), "_timeout")
-    assert "max_ctas" in _torch.nccl_settings(cls.Options())
+    assert "max_ctas" in _torch.backends.nccl_settings(cls.Options())

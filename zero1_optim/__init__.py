@@ -1,5 +1,6 @@
 """A sharded optimizer for PyTorch that leaves the training loop as it is."""
 
+from . import _old_pickles  # noqa: F401
 from .average import WeightAverage
 from .checkpoint import load_checkpoint, save_checkpoint
 from .layout.notice import NotShardedWarning

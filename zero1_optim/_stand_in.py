@@ -4,6 +4,7 @@ A stand-in is a tensor of the whole shape that has no memory. Its class sees eve
 dispatcher, and gets the data from the ranks that own it only for those that need it.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ READING_METHODS = ("tolist", "__repr__", "__format__")
 
 class StandIn(Tensor):
     __slots__ = ()
-    __torch_function__ = _torch.disabled_torch_function
+    __torch_function__ = _torch.subclasses.disabled_torch_function
 
     def plain(self) -> Tensor:
         """The whole tensor, which from now on this one reads and writes."""
@@ -37,7 +38,7 @@ class StandIn(Tensor):
 
 
 def _forwarding(name: str, to: Callable[[Any], Any]) -> Callable[..., Any]:
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
         return getattr(to(self), name)(*args, **kwargs)
 
@@ -51,13 +52,24 @@ StandIn.forward(
 )
 
 
-@_torch.before_use_as_data
+@functools.cache
+def enable(cls: type[StandIn]) -> object:
+    """Tells torch of a class before its first object is made. The cache keeps that in force."""
+    _torch.subclasses.allow_foreach(cls)
+    return _watch_use_as_data()
+
+
+@functools.cache
+def _watch_use_as_data() -> object:
+    return _torch.subclasses.before_use_as_data(_give_memory)
+
+
 def _give_memory(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, StandIn):
         return tensor
     if tensor.is_lost():  # no tensor fits this, so Module.to() assigns to ``.grad`` instead
         return torch.empty(0, device="meta")
-    _torch.lend_memory(tensor, whole := tensor.plain())
+    _torch.subclasses.lend_memory(tensor, whole := tensor.plain())
     return whole
 
 

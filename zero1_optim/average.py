@@ -27,7 +27,7 @@ class WeightAverage:
             number of updates so far.
     """
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def __init__(self, optimizer: Optimizer, decay: float | Callable[[int], float]) -> None:
         bare = getattr(optimizer, "optimizer", optimizer)
         if not isinstance(bare, ShardedOptimizer):
@@ -38,7 +38,7 @@ class WeightAverage:
         if not callable(decay):
             _decay_at(decay, 0)
         self._optimizer, engine = bare, bare._engine
-        engine.handshake(Operation.AVERAGE)
+        engine.begin(Operation.AVERAGE)
         self._average = engine.local.averages.add(partial(_decay_at, decay))
 
     @contextlib.contextmanager
@@ -46,11 +46,11 @@ class WeightAverage:
         """The model holds the averages inside it, and then its weights again. All ranks enter."""
         engine = self._optimizer._engine
         averages = engine.local.averages
-        engine.handshake(Operation.SWAP)
-        index, channel = averages.all.index(self._average), engine.sharers
-        if channel is not None and not channel.all_equal(index, Operation.SWAP.value):
+        channel = engine.begin(Operation.SWAP)
+        index = averages.all.index(self._average)
+        if not channel.all_equal(index, Operation.SWAP.value):
             raise RuntimeError("the ranks swap in different averages; swap in the same on all")
-        with averages.swapped(self._average, partial(engine.handshake, Operation.SWAP_END)):
+        with averages.swapped(self._average, partial(engine.begin, Operation.SWAP_END)):
             yield
 
     def __reduce__(self) -> NoReturn:

@@ -1,14 +1,12 @@
-"""ShardedOptimizer: an object of the user's own class, in front of an engine.
+"""ShardedOptimizer: the ``torch.optim`` protocol, in front of an engine.
 
-Its type is made of ours and the user's. So the constructor, the attributes and the methods are the
-plain optimizer's, and all see the whole model, through stand-ins. Only the update is narrowed to
-the rank's shard: the ``step`` of torch's class where there is one, and else the class's own.
+Its type is made of ours and the user's (`engine.composed_class`). So the constructor, the
+attributes and the methods are the plain optimizer's, and all see the whole model.
 """
 
 import contextlib
 import dataclasses
 import sys
-import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -23,26 +21,22 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from . import _torch
-from ._registry import registry
+from . import _torch, ddp
 from .comm.control import Operation
-from .ddp import discovery
 from .engine import loss_scale
-from .engine.engine import Engine
+from .engine.composed_class import composed, parts_of
+from .engine.engine import Engine, watch_wrappers
 from .engine.full_state import full_state
 from .engine.interruptions import check_not_stepping
-from .engine.join import FollowHook
-from .engine.methods import joint_methods
 from .engine.summary import summarise
 from .gradients import claims
 from .layout.options import Options
 from .layout.parameters import Groups, Parameters, hyperparameters, listed
 from .state import state_dicts
 from .state.averages import STATE_DICT_KEY
-from .update.inner.attributes import own_attributes
+from .update.inner.attributes import own_attributes, standard_attributes
 from .update.inner.construction import Forgetful, append_group, as_groups, check_last_is_new
 from .update.inner.inner_class import InnerClass, check_constructor, cloned_class
-from .update.inner.subclasses import torch_base
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)}
 
@@ -77,7 +71,7 @@ class ShardedOptimizer(Optimizer):
     # kept in the engine.
     _engine: Engine
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def __init__(
         self,
         base_cls: type[Optimizer],
@@ -108,7 +102,7 @@ class ShardedOptimizer(Optimizer):
         self._build(InnerClass(base_cls, kw), options, params)
 
     @classmethod
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def from_optimizer(cls, optimizer: Optimizer, **options: Any) -> "ShardedOptimizer":
         """Shards an optimizer that exists, with its groups, state and hooks, to use in its place.
 
@@ -123,9 +117,9 @@ class ShardedOptimizer(Optimizer):
                 "from the optimizer"
             )
         inner_class = cloned_class(optimizer)
-        self = object.__new__(_combined(cls, inner_class.cls))
+        self = object.__new__(composed(cls, inner_class.cls))
         # With the hooks' tables themselves, so that the handles which remove hooks go on working.
-        standard = vars(Optimizer([{"params": []}], {})).keys() & vars(optimizer).keys()
+        standard = standard_attributes() & vars(optimizer).keys()
         vars(self).update({name: vars(optimizer)[name] for name in standard})
         vars(self).update(own_attributes(optimizer), defaults=dict(optimizer.defaults))
         vars(self).update(state=defaultdict(dict), param_groups=list(optimizer.param_groups))
@@ -134,15 +128,15 @@ class ShardedOptimizer(Optimizer):
         engine.load_state_dict(engine.local.format().pack(optimizer.state))  # which fires no hook
         return self
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def _build(
         self, inner_class: InnerClass, options: Options, params: ParamsT, connect: bool = True
     ) -> None:
-        _torch.check_supported()
+        _torch.names.check_supported()
         if hasattr(self, "_engine"):  # some loops reset an optimizer by calling __init__ again
             self.close()
             del self._engine
-        self.__class__ = _combined(type(self), inner_class.cls)
+        self.__class__ = composed(type(self), inner_class.cls)
         groups = as_groups(params)
         Parameters(groups)  # refuses what cannot be sharded before the class sees it
         for group in groups:
@@ -150,12 +144,12 @@ class ShardedOptimizer(Optimizer):
         resolved = (
             groups if inner_class.base else check_constructor(inner_class, groups).param_groups
         )
-        claims.watch_ddp()
+        watch_wrappers()
         forgetting = (
             inner_class.remakes_state
             and options.shards_at_once(listed(groups), connect)
             and not inner_class.obstacle(resolved)
-            and not discovery.may_leave_out(set(map(id, listed(groups))))
+            and not ddp.may_leave_out(set(map(id, listed(groups))))
         )
         vars(self)["state"] = Forgetful() if forgetting else None
         inner_class.initialize(self, groups)
@@ -177,16 +171,16 @@ class ShardedOptimizer(Optimizer):
         inner_class.note_object(self)
         engine = Engine(inner_class, options, groups, state)
         engine.start(connect, share_weights)
-        _torch.make_joinable(self)
+        ddp.make_joinable(self)
         self._engine = engine
         del vars(self)["param_groups"], vars(self)["state"]
         weakref.finalize(self, claims.drop, engine.averager).atexit = False
 
     if not TYPE_CHECKING:  # which would else accept any name
 
-        @_torch.only_inline
+        @_torch.compiler.only_inline
         def __getattr__(self, name: str) -> Any:
-            if name == _torch.UNSCALES_ITSELF and hasattr(self, "_engine"):
+            if name == _torch.optim.UNSCALES_ITSELF and hasattr(self, "_engine"):
                 engine = self._engine
                 return loss_scale.handles_scale(engine.inner_class.unscales, engine.params)
             if name != "_engine" and hasattr(super(), "__getattr__"):
@@ -222,8 +216,8 @@ class ShardedOptimizer(Optimizer):
             raise AttributeError(name)
         return vars(self)[name]
 
-    @_torch.with_step_hooks
-    @_torch.never_compile
+    @_torch.optim.with_step_hooks
+    @_torch.compiler.never_compile
     def step(self, *args: Any, **kw: Any) -> Any:  # type: ignore[override]
         """``step(closure=None, **kw)`` updates this rank's shard and shares it. All ranks call it.
 
@@ -234,10 +228,10 @@ class ShardedOptimizer(Optimizer):
         if self._runs_as_it_is():  # with its closure, which it may call often
             engine.keep_up_unsharded()
             with engine.averaging(self):
-                return _torch.bare_step_of(super())(self, *args, **kw)
+                return _torch.optim.bare_step_of(super())(self, *args, **kw)
         if engine.inner_class.base is None:
             return self._step_shard(*args, **kw)
-        return _torch.bare_step_of(super())(self, *args, **kw)
+        return _torch.optim.bare_step_of(super())(self, *args, **kw)
 
     def _runs_as_it_is(self) -> bool:
         engine = self._engine
@@ -251,7 +245,7 @@ class ShardedOptimizer(Optimizer):
         self._engine.step(self, kw)
         return loss
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, as the constructor would. All ranks call this."""
         add = super().add_param_group
@@ -279,7 +273,7 @@ class ShardedOptimizer(Optimizer):
             del self.param_groups[count:], inner_class.given[noted:]
             raise
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def state_dict(self, *args: Any, **kw: Any) -> dict[str, Any]:
         """The plain optimizer's. Any rank may call this, alone too."""
         self._engine.check_open()
@@ -289,7 +283,7 @@ class ShardedOptimizer(Optimizer):
             state_dict[STATE_DICT_KEY] = averages
         return state_dict
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kw: Any) -> Any:
         """Keeps this rank's part of a state dict in the plain format. All ranks call this."""
         averages, saved = self._engine.local.averages, []
@@ -305,12 +299,12 @@ class ShardedOptimizer(Optimizer):
 
     def _load_shard(self, state_dict: dict[str, Any]) -> None:
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
-        for hook in _torch.optimizer_hooks(self, "load_state_dict_pre"):
+        for hook in _torch.optim.optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = _replaced(state_dict, hook(self, state_dict))
         self._engine.load_state_dict(state_dict)
         if self._overrides("__setstate__"):
             self.__setstate__({"state": self.state, "param_groups": self.param_groups})
-        for hook in _torch.optimizer_hooks(self, "load_state_dict_post"):
+        for hook in _torch.optim.optimizer_hooks(self, "load_state_dict_post"):
             hook(self)
 
     def _overrides(self, name: str) -> bool:
@@ -344,7 +338,7 @@ class ShardedOptimizer(Optimizer):
         finally:
             self._engine.averager.no_sync -= 1
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def overlap_gather(self, model: nn.Module) -> None:
         """Lets `step` return early where it would not by default, as without a wrapper."""
         engine = self._engine
@@ -356,14 +350,14 @@ class ShardedOptimizer(Optimizer):
             )
         engine.overlap.ask_for(model)
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def summary(self) -> str:
         """Prints and returns who owns what, and the mode in force. Any rank may call this."""
         text = summarise(self._engine)
         print(text)
         return text
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def close(self) -> None:
         """Removes hooks, threads and buffers, and leaves plain gradients. All ranks call this."""
         # While an error unwinds, the other ranks may never come.
@@ -371,9 +365,11 @@ class ShardedOptimizer(Optimizer):
             self._engine.local.averages.check_not_swapped("close()")
         self._engine.close(orderly)
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return FollowHook(self._engine, kwargs.get("divide_by_initial_world_size", True))
+        engine, by_all = self._engine, kwargs.get("divide_by_initial_world_size", True)
+        engine.prepare()
+        return ddp.FollowHook(engine.channel, lambda: engine.params, by_all)
 
     @property
     def join_device(self) -> torch.device:
@@ -383,7 +379,7 @@ class ShardedOptimizer(Optimizer):
     def join_process_group(self) -> Any:
         return self._engine.options.process_group or dist.group.WORLD
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def __getstate__(self) -> dict[str, Any]:
         engine = self._engine
         if engine.options.process_group is not None:
@@ -409,7 +405,7 @@ class ShardedOptimizer(Optimizer):
             STATE_DICT_KEY: local.averages.lend(),
         }
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One rank alone may make a copy, so it meets the others only when it first trains."""
         if "base" in state:
@@ -426,9 +422,9 @@ class ShardedOptimizer(Optimizer):
         for name in names if hasattr(self, "_engine") else ():
             vars(self).pop(name, None)
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def __reduce_ex__(self, protocol: Any) -> Any:
-        front, cls = _parts(type(self))
+        front, cls = parts_of(type(self))
         make = (_blank, (cls,)) if front is _ForOneClass else (_new, (front,))
         return *make, self.__getstate__()
 
@@ -438,70 +434,35 @@ def _replaced(value: Any, replacement: Any) -> Any:
 
 
 class _ForOneClass(ShardedOptimizer):
+    _name_prefix = "Sharded"
     _base_cls: type[Optimizer]
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def __init__(self, params: ParamsT, *args: Any, **kw: Any) -> None:
         options = Options(**{name: kw.pop(name) for name in _OPTIONS & kw.keys()})
         self._build(InnerClass(self._base_cls, kw, positional=args), options, params)
 
 
-@_torch.only_inline
+@_torch.compiler.only_inline
 def _blank(base_cls: type[Optimizer]) -> ShardedOptimizer:
     return object.__new__(sharded(base_cls))
 
 
-@_torch.only_inline
+@_torch.compiler.only_inline
 def _new(front: type[ShardedOptimizer]) -> ShardedOptimizer:
     return object.__new__(front)
 
 
-class _Narrowing:
-    """Stands between a class of torch's and its subclasses, where their ``super()`` calls end."""
-
-    def step(self: Any, closure: Callable[[], Any] | None = None, **kw: Any) -> Any:
-        return self._step_shard(closure, **kw)
-
-    def load_state_dict(self: Any, state_dict: dict[str, Any]) -> None:
-        self._load_shard(state_dict)
-
-
-def _parts(combined: type) -> tuple[type, Any]:
-    return vars(combined).get("_made_of", (combined, None))
-
-
-def _combined(front: type, cls: type[Optimizer], was_plain: bool = False) -> Any:
-    """The type of an object that is both one of our ``front`` classes and a ``cls``."""
-    if issubclass(front, cls) and getattr(front, "_base_cls", None) is cls:
-        return front
-    front, _ = _parts(front)
-    # Python changes an object's class only to one whose first base has the same layout.
-    anchored = was_plain and any(vars(base).get("__slots__") == () for base in cls.__mro__)
-    if (front, cls, anchored) not in registry.subclasses:
-        bases: tuple[type, ...] = (front, cls)
-        if (base := torch_base(cls)) is not None:
-            narrowing = types.new_class(f"Narrowed{base.__name__}", (_Narrowing, base))
-            bases = (front, narrowing) if cls is base else (*bases, narrowing)
-        if anchored:
-            bases = (types.new_class(cls.__name__, (cls,)), *bases)
-        name = f"Sharded{cls.__name__}" if front is _ForOneClass else front.__name__
-        names = {"_made_of": (front, cls), "_base_cls": cls, "__module__": front.__module__}
-        ours = {n: m for n, m in joint_methods(cls).items() if not hasattr(front, n)}
-        made = types.new_class(name, bases, exec_body=lambda body: body.update(names, **ours))
-        registry.subclasses[front, cls, anchored] = made
-    return registry.subclasses[front, cls, anchored]
-
-
 def sharded(base_cls: type[Optimizer]) -> type[_ForOneClass]:
     """A subclass of ShardedOptimizer and of ``base_cls``, which takes that class's arguments."""
-    return _combined(_ForOneClass, InnerClass(base_cls, {}).cls)
+    return composed(_ForOneClass, InnerClass(base_cls, {}).cls)
 
 
 def shard_in_place(optimizer: Any, options: Options, front: type = _ForOneClass) -> None:
     """Shards the object itself, which others may hold. If that raises, it is as it was."""
     inner_class, attributes = cloned_class(optimizer), dict(vars(optimizer))
     set_class = vars(object)["__class__"].__set__  # `front` may hide the attribute
-    set_class(optimizer, _combined(front, inner_class.cls, was_plain=True))
+    set_class(optimizer, composed(front, inner_class.cls, was_plain=True))
     try:
         optimizer._start(inner_class, options, share_weights=False)
         optimizer._engine.fold(Operation.BUILD)

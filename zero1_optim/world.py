@@ -172,7 +172,7 @@ def init_distributed(backend: str | None = None, timeout: timedelta | None = Non
             ) from error
     # Even a rank that knows its local rank says where it is, as others may not know theirs.
     assert dist.group.WORLD is not None
-    hosts = dist.PrefixStore("zero1_optim/hosts", _torch.group_store(dist.group.WORLD))
+    hosts = dist.PrefixStore("zero1_optim/hosts", _torch.groups.group_store(dist.group.WORLD))
     hosts.set(str(launch.rank), socket.gethostname())
     if (local_rank := launch.local_rank) is None:
         *before, mine = hosts.multi_get(list(map(str, range(launch.rank + 1))))

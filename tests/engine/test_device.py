@@ -315,7 +315,7 @@ def test_one_communicator_serves_all_optimizers():
 
 @on_device(2)
 def test_an_unknown_backend_is_shared_with_a_warning():
-    _torch.backend_maker = lambda group, device: None
+    _torch.backends.backend_maker = lambda group, device: None
     with pytest.warns(UserWarning, match="cannot make a communicator of its own .* simccl"):
         compare(lambda job: train(job, between=clip))
 
@@ -324,7 +324,7 @@ def test_an_unknown_backend_is_shared_with_a_warning():
 def test_the_callers_nccl_options_are_carried_over():
     given = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     given.config.max_ctas, given.config.net_name, given.group_name = 7, "Socket", "theirs"
-    ours = _torch.nccl_options(_torch.nccl_settings(given))
+    ours = _torch.backends.nccl_options(_torch.backends.nccl_settings(given))
     assert ours.is_high_priority_stream and ours.group_name != "theirs"
     assert (ours.config.max_ctas, ours.config.net_name) == (7, "Socket")
 

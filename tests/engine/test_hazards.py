@@ -146,9 +146,9 @@ def test_an_old_nccl_backend_is_told_not_to_record_streams(version, inside, monk
     name = "TORCH_NCCL_AVOID_RECORD_STREAMS"
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
     monkeypatch.delenv(name, raising=False)
-    with _torch.nccl_keeping_tensors():
+    with _torch.backends.nccl_keeping_tensors():
         assert os.environ.get(name) == inside
     assert name not in os.environ
     monkeypatch.setenv(name, "0")
-    with _torch.nccl_keeping_tensors():
+    with _torch.backends.nccl_keeping_tensors():
         assert os.environ[name] == "0"

@@ -80,7 +80,7 @@ def export(
             progress.set_description("writing")
             values = {name: values[first] for name, first in model.stored_as.items()}
             if model.saved.modules is not None:
-                values = _torch.with_module_metadata(values, model.saved.modules)
+                values = _torch.modules.with_module_metadata(values, model.saved.modules)
             torch.save(values, stream)
     weights = model.saved.manifest.weights
     notes = {

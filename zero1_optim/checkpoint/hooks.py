@@ -12,7 +12,7 @@ from typing import Any
 from .. import _torch
 from ..optimizer import ShardedOptimizer
 from ..state.state_dicts import Divided, as_whole
-from ..update.updater import State
+from ..update.values import State
 from .ranks import Ranks
 
 _LOADING = ("load_state_dict_pre", "load_state_dict_post")
@@ -30,7 +30,7 @@ def divided_state_dict(ranks: Ranks) -> Divided:
 
 
 def takes_part_in_loading(optimizer: ShardedOptimizer) -> bool:
-    hooked = any(_torch.optimizer_hooks(optimizer, event) for event in _LOADING)
+    hooked = any(_torch.optim.optimizer_hooks(optimizer, event) for event in _LOADING)
     hooked |= optimizer._runs_as_it_is()
     return hooked or any(map(optimizer._overrides, ("load_state_dict", "__setstate__")))
 
@@ -53,7 +53,7 @@ def _only_the_classes_hooks(optimizer: ShardedOptimizer) -> Iterator[None]:
     """Releases before 0.2 saved without the others, which would miss what they store."""
     members = itertools.chain(*(vars(base).values() for base in type(optimizer).__mro__))
     own = {id(getattr(member, "__func__", member)) for member in members}
-    with _torch.optimizer_hooks_filtered(
+    with _torch.optim.optimizer_hooks_filtered(
         optimizer, _LOADING, lambda hook: id(getattr(hook, "__func__", hook)) in own
     ):
         yield

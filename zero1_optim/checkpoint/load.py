@@ -10,21 +10,23 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import _torch
+from .._sections import section
 from ..comm.control import Operation
 from ..engine.background_save import finish_save
 from ..optimizer import ShardedOptimizer
 from ..state.state_dicts import stage_parts
 from . import averages, fit, folder, hooks
 from .manifest import Manifest
-from .ranks import Ranks
+from .ranks import Ranks, engine_of
 from .saved import Saved
 from .tensor_parallel import TensorParallel
 from .weights import Weights
 
+_LOAD = Operation.LOAD_CHECKPOINT
 _NOTHING = object()  # in place of ``extra``, where nothing was saved
 
 
-@_torch.never_compile
+@_torch.compiler.never_compile
 def load_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer | None = None
 ) -> Any:
@@ -39,7 +41,7 @@ def load_checkpoint(
     A checkpoint that is damaged or does not fit is refused on every rank, with nothing changed.
     It can run no code that ``torch.load(weights_only=True)`` would refuse.
     """
-    with _nothing_is_missing(path):
+    with section(_LOAD.value), _nothing_is_missing(path):
         if optimizer is None:
             found = _load_weights(path, model)
         else:
@@ -64,13 +66,15 @@ def _nothing_is_missing(path: str | os.PathLike[str]) -> Iterator[None]:
 def _load_together(
     path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer
 ) -> Any:
-    ranks = Ranks(Operation.LOAD_CHECKPOINT, model, optimizer)
+    engine_of(_LOAD, model, optimizer).begin(_LOAD)
+    ranks = Ranks(_LOAD, optimizer)
     ranks.engine.local.averages.check_not_swapped("load_checkpoint()")
     ranks.each(finish_save)
     root = ranks.each(lambda: folder.local_path(path))
-    if (slices := TensorParallel.of(model, ranks)) is None:
+    if (slices := TensorParallel.of(model, _LOAD)) is None:
         manifest = _find(ranks, root)
         return _NOTHING if manifest is None else _load(ranks, root, manifest, model)
+    slices.check_replicas(ranks)
     whole = slices.each(lambda: _find(ranks, root))
     if not slices.same(whole and whole.data):
         raise _different(ranks, root, whole)
@@ -115,7 +119,7 @@ def _load(ranks: Ranks, root: Path, manifest: Manifest, model: nn.Module) -> Any
     ranks.each(lambda: saved.verify(ranks.rank, ranks.size))
     own = {numbers[was] for was in manifest.per_rank or ()}
     if manifest.world_size == ranks.size and own - {*ranks.unsharded()}:
-        engine.leave_sharding(
+        engine.planner.leave_sharding(
             "the checkpoint has another state for each rank, as the run that saved it was unsharded"
         )
     header, parts, same_dtype = ranks.each(lambda: saved.optimizer(engine, ranks.params, numbers))
@@ -145,7 +149,7 @@ def _load_weights(path: str | os.PathLike[str], model: nn.Module) -> Any:
     root = folder.local_path(path)
     if (manifest := folder.find_manifest(root)) is None:
         return _NOTHING
-    if (slices := TensorParallel.of(model, None)) is not None:
+    if (slices := TensorParallel.of(model, _LOAD)) is not None:
         root = slices.locate(root, manifest)
         manifest = folder.read_manifest(root)
     same_size = dist.is_initialized() and dist.get_world_size() == manifest.world_size

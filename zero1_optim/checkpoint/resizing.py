@@ -31,7 +31,7 @@ def check_resizes(weights: Weights, saved: dict[str, Tensor]) -> None:
 @contextlib.contextmanager
 def _restoring(model: nn.Module, buffers: list[Tensor]) -> Iterator[None]:
     """A module may resize a buffer, replace it, or note its size in an attribute."""
-    tables = [table for m in model.modules() for table in (vars(m), _torch.own_buffers(m))]
+    tables = [table for m in model.modules() for table in (vars(m), _torch.modules.own_buffers(m))]
     copies = [dict(table.items()) for table in tables]
     memories = [buffer.data for buffer in buffers]
     with torch.no_grad():

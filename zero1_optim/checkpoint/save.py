@@ -10,18 +10,19 @@ from typing import Any, Literal, overload
 from torch import Tensor, nn
 
 from .. import _torch
+from .._sections import section
 from ..comm.control import Operation
+from ..engine import interruptions
 from ..engine.background_save import BackgroundSave, wait_for_save
-from ..engine.interruptions import check_planned
 from ..optimizer import ShardedOptimizer
 from ..state.edits import fingerprint
 from ..state.state_dicts import Divided
-from ..update.updater import State
+from ..update.values import State
 from . import averages, folder, state
 from .hooks import divided_state_dict
 from .hyperparameters import check_same_hyperparameters
 from .manifest import File, Manifest, Weight, describe_class, describe_parameters
-from .ranks import Ranks
+from .ranks import Conclude, Ranks, engine_of
 from .tensor_parallel import TensorParallel
 from .values import check_loadable, fingerprints
 from .weights import MODULES, Weights
@@ -49,7 +50,7 @@ def save_checkpoint(
 ) -> Future[None] | None: ...
 
 
-@_torch.never_compile
+@_torch.compiler.never_compile
 def save_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Module,
@@ -72,16 +73,32 @@ def save_checkpoint(
             ``result()`` is not asked, the next save is written before it returns, and warns; a
             load, ``close()`` or exit that comes first raises the failure.
     """
-    if isinstance(model, nn.Module) and any(map(_torch.is_dtensor, model.parameters())):
-        check_planned()
-    ranks = Ranks(Operation.SAVE_CHECKPOINT, model, optimizer)
+    operation = Operation.SAVE_CHECKPOINT
+    interruptions.check_may_save(engine := engine_of(operation, model, optimizer))
+    with section(operation.value):
+        if (slices := TensorParallel.of(model, operation)) is None:
+            interruptions.begin_save(engine)
+        else:
+            slices.begin_save(engine)
+        return _save_begun(Ranks(operation, optimizer), slices, path, model, extra, background)
+
+
+def _save_begun(
+    ranks: Ranks,
+    slices: TensorParallel | None,
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    extra: Any,
+    background: bool,
+) -> Future[None] | None:
     failed = ranks.each(wait_for_save)
     ranks.engine.has_peers()  # processes that are strangers would sweep each other's data
     if not ranks.same(bool(background)):
         raise ValueError("background= differs between the ranks; pass the same on all")
     root = ranks.each(lambda: folder.local_path(path))
     failed = [save for save in failed if save.is_replaced_by(str(root), ranks.engine)]
-    if (slices := TensorParallel.of(model, ranks)) is not None:
+    if slices is not None:
+        slices.check_replicas(ranks)
         # The slices agree through the mesh's collectives, which only the training thread may use.
         slices.save(ranks, root, lambda place: _save(ranks, place, model, extra, background=False))
     else:
@@ -136,7 +153,7 @@ def _save(
             lambda: {p: {n: store.freeze(v) for n, v in part.items()} for p, part in parts.items()}
         )
     ranks.first(lambda: folder.claim(data))
-    conclude = ranks.conclude_apart() if background else ranks.conclude
+    conclude: Conclude[dict[str, File]] = ranks.concluding(background)
     first, names = ranks.rank == 0, list(map(ranks.name, range(ranks.size)))
 
     def finish() -> None:

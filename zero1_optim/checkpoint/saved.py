@@ -14,7 +14,7 @@ from ..layout.plan import Piece, whole_plan
 from ..state.averages import KEY
 from ..state.reshard import reshard
 from ..update.masters import MASTER
-from ..update.updater import State
+from ..update.values import State
 from . import folder, state
 from .fit import shape_mismatch
 from .manifest import Manifest

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ..comm import codec
 from ..layout.parameters import Groups
-from ..state.reshard import Deferred
-from ..update.updater import State
+from ..update.values import Deferred, State
 from .values import check_loadable, is_dense
 
 if TYPE_CHECKING:

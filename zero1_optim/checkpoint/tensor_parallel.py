@@ -4,16 +4,19 @@ Each position saves an ordinary checkpoint of its slice of the model, all inside
 folder. One manifest then commits them together, so no kill leaves slices of different steps.
 """
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _torch
-from ..comm.control import digest
+from ..comm.control import Operation
+from ..comm.mesh_channel import MeshChannel
+from ..engine import interruptions
+from ..engine.engine import Engine
 from . import folder
 from .hyperparameters import check_same_hyperparameters, describe, refusal
 from .manifest import Manifest, describe_class
@@ -21,35 +24,51 @@ from .ranks import Ranks
 
 T = TypeVar("T")
 
+_UNSUPPORTED = (
+    "the model has DTensors on several meshes, or divided among the optimizer's own ranks; save "
+    "and load such a model with torch.distributed.checkpoint"
+)
+
 
 class TensorParallel:
     """All ranks of the mesh call each method together."""
 
-    def __init__(self, mesh: Any) -> None:
-        self._mesh, self.count = mesh, mesh.size()
-        self.index = mesh.mesh.flatten().tolist().index(dist.get_rank())
+    def __init__(self, mesh: DeviceMesh, operation: Operation) -> None:
+        self._channel, self._awaited = MeshChannel(mesh), operation.value
+        self.index, self.count = self._channel.rank, self._channel.size
 
     @classmethod
-    def of(cls, model: nn.Module, ranks: Ranks | None) -> "TensorParallel | None":
-        found: Any = [p for p in (*model.parameters(), *model.buffers()) if _torch.is_dtensor(p)]
+    def of(cls, model: nn.Module, operation: Operation) -> "TensorParallel | None":
+        found: Any = filter(_torch.dtensors.is_dtensor, (*model.parameters(), *model.buffers()))
         meshes = {tensor.device_mesh for tensor in found}
-        if not meshes:
-            return None
-        slices = cls(next(iter(meshes)))
-        if len(meshes) > 1 or not (ranks is None or ranks.same(slices.index)):
-            raise TypeError(
-                "the model has DTensors on several meshes, or divided among the optimizer's own "
-                "ranks; save and load such a model with torch.distributed.checkpoint"
+        if len(meshes) > 1:
+            raise TypeError(_UNSUPPORTED)
+        return cls(meshes.pop(), operation) if meshes else None
+
+    def check_replicas(self, ranks: Ranks) -> None:
+        if not ranks.same(self.index):
+            raise TypeError(_UNSUPPORTED)
+
+    def begin_save(self, engine: Engine) -> None:
+        """After Ctrl-C some rank is likely to refuse, and the others would wait for it in vain."""
+        timeout = engine.options.timeout
+        if isinstance(sys.exc_info()[1], KeyboardInterrupt) or not self._channel.roll_call(
+            engine.steps, timeout.total_seconds() if timeout else None
+        ):
+            raise RuntimeError(
+                f"the tensor-parallel ranks may be at different steps: {self._awaited} was called "
+                f"after Ctrl-C, or not by all of them at one point. {interruptions.REMEDY}"
             )
-        return slices
+        self.each(lambda: interruptions.begin_save(engine))
 
     def save(self, ranks: Ranks, root: Path, save: Callable[[Path], object]) -> None:
         """``save`` writes this slice's checkpoint in a folder."""
         self.each(lambda: check_same_hyperparameters(ranks))
         if not self.same(describe(ranks.engine.groups)):
             raise refusal("they differ between the positions of the tensor-parallel mesh")
-        digits = bytes.fromhex(ranks.share(folder.fresh_name())[0].removeprefix("data-"))
-        data = root / f"data-{bytes(self._largest(list(digits))).hex()}"
+        data = (
+            root / self._channel.all_gather(ranks.share(folder.fresh_name())[0], self._awaited)[0]
+        )
         manifest = Manifest(
             data.name, ranks.size, describe_class(ranks.engine), [], {}, [], slices=self.count
         )
@@ -79,25 +98,7 @@ class TensorParallel:
 
     def each(self, action: Callable[[], T]) -> T:
         """Runs an action in every slice. If it raises in one, all raise."""
-        try:
-            result = action()
-        except Exception:
-            self._largest([self.index + 1])
-            raise
-        if failed := self._largest([0])[0]:
-            raise RuntimeError(
-                f"the checkpoint failed at position {failed - 1} of the tensor-parallel mesh; the "
-                "cause is in the output of the ranks there"
-            )
-        return result
+        return self._channel.run_on_all(action, self._awaited)
 
     def same(self, value: Any) -> bool:
-        mine = digest(value) >> 1  # fits an int64
-        most, negated_least = self._largest([mine, -mine])
-        return most == -negated_least
-
-    def _largest(self, values: list[int]) -> list[int]:
-        tensor = torch.tensor(values, device=self._mesh.device_type)
-        for group in self._mesh.get_all_groups():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
-        return tensor.tolist()
+        return self._channel.all_equal(value, self._awaited)

@@ -26,7 +26,7 @@ class Weights:
         self._state_dict = model.state_dict(keep_vars=True)
         self._keys = {_plain_name(model, key): key for key in self._state_dict}
         self.values = {name: self._state_dict[key] for name, key in self._keys.items()}
-        self._metadata = _torch.module_metadata(self._state_dict)
+        self._metadata = _torch.modules.module_metadata(self._state_dict)
         # Each module's version. What a wrapper holds comes after the wrapper, and takes its name.
         self.modules = {_plain_name(model, path): said for path, said in self._metadata.items()}
         inside = set(map(id, self.values.values()))
@@ -48,7 +48,7 @@ class Weights:
     def shape(self, name: str) -> list[int] | None:
         """None for what may change its form from one save to the next."""
         value = self.values[name]
-        fixed = isinstance(value, Tensor) and not _torch.is_extra_state(name)
+        fixed = isinstance(value, Tensor) and not _torch.modules.is_extra_state(name)
         return list(value.shape) if fixed else None
 
     def target(self, name: str) -> Tensor | None:
@@ -92,7 +92,7 @@ class Weights:
                 self.values[name].detach().copy_(value)
         if modules is not None:
             metadata = {path: modules.get(_plain_name(self.model, path), {}) for path in metadata}
-        self.model.load_state_dict(_torch.with_module_metadata(values, metadata))
+        self.model.load_state_dict(_torch.modules.with_module_metadata(values, metadata))
 
 
 def is_outside(name: str) -> bool:
@@ -124,6 +124,6 @@ def _plain_name(model: nn.Module, key: str) -> str:
 
 
 def _wrapped_name(module: nn.Module) -> str | None:
-    if _torch.is_compiled(module):
+    if _torch.compiler.is_compiled(module):
         return next(module.named_children())[0]
     return "module" if isinstance(module, DistributedDataParallel | DataParallel) else None

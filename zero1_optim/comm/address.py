@@ -25,7 +25,7 @@ _ADDRESS_BYTES: dict[int, slice] = {socket.AF_INET: slice(4, 8), socket.AF_INET6
 
 def choose_address(group: dist.ProcessGroup, store: dist.Store, timeout: timedelta) -> str | None:
     """None stands for gloo's default. All ranks call this, with a store that is new to it."""
-    if _torch.has_gloo(group):  # which has connected with that default
+    if _torch.groups.has_gloo(group):  # which has connected with that default
         return None
     left_to_gloo = bool(os.environ.get("GLOO_SOCKET_IFNAME"))
     named = None if left_to_gloo else _matching(os.environ.get("NCCL_SOCKET_IFNAME", ""))

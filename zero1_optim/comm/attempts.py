@@ -5,11 +5,13 @@ Its restart count cannot name them: a node that is restarted for another's failu
 
 import itertools
 import os
+import uuid
 
 import torch.distributed as dist
 
 from .. import _torch
-from .._registry import registry
+
+_TOKEN = uuid.uuid4().hex  # tells processes apart, as containers repeat their ids
 
 
 def attempt_store(store: dist.Store, rank: int, size: int, who: str) -> dist.Store:
@@ -27,5 +29,5 @@ def attempt_store(store: dist.Store, rank: int, size: int, who: str) -> dist.Sto
 
 
 def group_store(group: dist.ProcessGroup) -> dist.Store:
-    who = f"{registry.token} {os.getpid()}"
-    return attempt_store(_torch.group_store(group), group.rank(), group.size(), who)
+    who = f"{_TOKEN} {os.getpid()}"
+    return attempt_store(_torch.groups.group_store(group), group.rank(), group.size(), who)

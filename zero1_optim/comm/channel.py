@@ -1,162 +1,115 @@
-"""One optimizer's line to the other ranks: its transports, and its share of the team's services."""
+"""The ranks that do something together, and the collectives on the host that they need for it.
 
+The base class is a channel of one rank, so the same code serves a lone process and an optimizer
+that is not sharded. A subclass that has peers need only say how to `all_gather`. Comparing a value
+and raising on all ranks are built on that, once.
+"""
+
+import contextlib
 import functools
-import weakref
+import operator
+import struct
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
-from .. import _torch
+from ..layout.checksum import digest
 from ..layout.topology import Topology
-from .address import node_name
-from .context import CommContext
-from .control import digest
-from .link import FIRST_MEMBER_TAG, Worker
-from .malloc import retain_freed_buckets
+from .all_gather import Gather
+from .control import Operation
+from .monitor import name_ranks
 from .rpc import Service
-from .transport.hybrid import HybridNative, HybridPairwise
-from .transport.interface import Transport, nothing
-from .transport.native import Native
-from .transport.pairwise import Pairwise
 
 T = TypeVar("T")
 
-PAIRWISE_DEVICES: tuple[str, ...] = ("cpu",)
-
 
 class Channel:
-    """It shares no queue with the user's collectives, nor over gloo with another optimizer's."""
+    """Each method that takes ``awaited`` is a collective. Errors name it by that text."""
 
-    def __init__(
-        self, group: dist.ProcessGroup, context: CommContext, number: int, timeout: timedelta
-    ) -> None:
-        self._group: Any = weakref.ref(group)  # so that the user can destroy it
-        self.context, self.number = context, number
-        self.control, self.monitor = context.control, context.monitor
-        self.rank, self.size = context.link.rank, context.link.size
-        self.topology = Topology.flat(self.rank, self.size)
-        self.copier, self._services = context.rpc.copier, context.rpc.services
-        self._worker, self._timeout = Worker("buckets"), timeout
-        self._tag = FIRST_MEMBER_TAG + 4 * number
-        self._pairwise: Pairwise | None = None
-        self._transports: dict[str, Transport] = {}  # by the kind of device
-        self._whole: dict[str, Native] = {}  # over all ranks
+    rank, size = 0, 1
+    ranks: Sequence[int] = (0,)  # each one's global rank
+    topology = Topology.flat(0, 1)
+    number = 0  # tells the optimizers of a process group apart
+    timeout_seconds = 0.0
 
-    @property
-    def following(self) -> bool:
-        """Whether this rank has run out of inputs, under Join."""
-        return self.monitor.following
+    def name(self, peers: Iterable[int]) -> str:
+        return name_ranks(self.ranks[peer] for peer in peers)
 
-    def divide(self, shard_size: int | str | None) -> None:
-        """Forms the shard groups. All ranks call this together, before `connect`."""
-        if shard_size == "node":
-            nodes = self.control.all_gather(
-                digest(node_name()), "the comparison of the ranks' nodes"
-            )
-            self.topology = Topology.of_nodes(self.rank, nodes)
-        elif shard_size is not None:
-            self.topology = Topology.of_size(self.rank, self.size, int(shard_size))
+    # What a channel with peers replaces.
 
-    def connect(self, device: torch.device, bucket_bytes: int, all_reduces: bool) -> None:
-        """Makes what a device's tensors need. All ranks call this together."""
-        self.copier.connect(device)
-        if device.type not in self._transports:
-            self._add_transport(device)
-        if all_reduces:
-            self.native(device)
-        self.context.communicators.warm_up(device, bucket_bytes)
+    def all_gather(self, value: Any, awaited: str) -> list[Any]:
+        """Every rank's JSON value. Its size grows with the ranks, so it is not for every step."""
+        return [value]
 
-    def _add_transport(self, device: torch.device) -> None:
-        kind, context, topology = device.type, self.context, self.topology
-        name, waiter = self._kind_of_backend(device)
-        backend, hybrid = functools.partial(self._backend, device, name), len(topology.groups) > 1
-        if kind == "cpu":
-            retain_freed_buckets()
-            self._mesh = context.mesh(self._timeout)
-        if kind in PAIRWISE_DEVICES:
-            rest = self._worker, self._tag + 1
-            self._transports[kind] = self._pairwise = (
-                HybridPairwise(context, self._mesh, topology, *rest)
-                if hybrid
-                else Pairwise(context, self._mesh, topology.sharing, *rest)
-            )
-        elif hybrid:
-            within, across = backend(topology.groups), backend(list(zip(*topology.groups)))
-            self._transports[kind] = HybridNative(context, within, across, name, waiter)
-        else:
-            self._transports[kind] = self.native(device)
+    def bitwise_or(self, data: bytes, awaited: str) -> bytes:
+        numbers = (int(text or "0", 16) for text in self.all_gather(data.hex(), awaited))
+        return functools.reduce(operator.or_, numbers).to_bytes(len(data), "big")
 
-    def _kind_of_backend(self, device: torch.device) -> tuple[str, Worker | None]:
-        name = "gloo" if device.type == "cpu" else _torch.backend_name(self._group(), device)
-        if name is None:
-            raise RuntimeError(
-                f"the process group has no backend for parameters on {device.type}; create it with "
-                "one, or move the model"
-            )
-        return name, self._worker if name == "gloo" else None
+    def sum(self, tensor: Tensor, awaited: str) -> Tensor:
+        """Of a small tensor, on its device."""
+        return tensor
 
-    def _backend(self, device: torch.device, name: str, parts: Sequence[Sequence[int]]) -> Any:
-        if name != "gloo":
-            return self.context.communicators.backend(self._group(), device, self._timeout, parts)
-        members = next(part for part in parts if self.rank in part)
-        store = dist.PrefixStore(f"{self.number}/{device.type}/{members}", self.context.store)
-        return self.context.link.another_gloo(store, self._timeout, members)
+    def share_weights(self, gather: Gather, written: list[bool]) -> None:
+        """Gives all ranks the owners' values of some parameters, and waits for them."""
+        gather.finish_all()
 
-    def on(self, device: torch.device) -> Transport:
-        return self._transports[device.type]
+    def handshake(self, operation: Operation) -> None:
+        """Raises unless all ranks are about to do the same. Other collectives may follow it."""
 
-    def native(self, device: torch.device) -> Native:
-        """Collectives over all ranks, which make the first call together."""
-        if device.type not in self._whole:
-            name, waiter = self._kind_of_backend(device)
-            backend = self._backend(device, name, [range(self.size)])
-            self.context.communicators.warm_up(device, 0)
-            self._whole[device.type] = Native(self.context, backend, name, waiter)
-        return self._whole[device.type]
-
-    def broadcasters(self, device: torch.device) -> list[Transport]:
-        """A broadcast from the first owner in each of these, in turn, spreads rank 0's tensor."""
-        if device.type == "cpu":  # gloo's forwards along a tree, and the pairwise exchange does not
-            return [Native(self.context, self._mesh.gloo, "gloo", self._worker)]
-        transport = self.on(device)
-        if isinstance(transport, HybridNative) and self.topology.owner == 0:
-            return [transport.across, transport]
-        return [transport]
-
-    def ahead_of_buckets(self, job: Callable[[], T]) -> "Future[T]":
-        """Runs a job before any bucket that is started later can land."""
-        return self._worker.submit(job)
-
-    def host_total(self, values: list[float]) -> list[float]:
-        """Sums over the ranks. Only for a job that runs `ahead_of_buckets`."""
-        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        return self.context.link.combine(self._tag, tensor, torch.add).tolist()
+    def propagating_errors(self, doing: str) -> contextlib.AbstractContextManager[None]:
+        """Marks work that the peers count on: an error here must not leave them waiting."""
+        return contextlib.nullcontext()
 
     def serve(self, name: str, service: Service) -> None:
-        """Answers `ask` on a thread of its own, until `withdraw`."""
-        self._services[f"{name}/{self.number}"] = service
+        """Answers the peers' `ask` on a thread of its own, until `withdraw`."""
 
     def withdraw(self, name: str) -> None:
-        self._services.pop(f"{name}/{self.number}", None)
+        pass
 
     def ask(self, rank: int, name: str, awaited: str, **fields: Any) -> Any:
-        return self.monitor.ask(rank, f"{name}/{self.number}", awaited, **fields)
+        raise RuntimeError(f"there is no rank {rank} to give {awaited}")
 
     def mark(self, devices: Iterable[torch.device]) -> None:
         """Answers may read what this thread has queued on the devices so far."""
-        self.copier.mark(devices)
 
-    def idle(self) -> "Future[None]":
-        if self._pairwise is not None:
-            self._pairwise.hand_over()
-        return self._worker.submit(nothing)
+    # What is built on those.
 
-    def close(self) -> None:
-        self.idle()  # gloo may still be using the last wave's buffers
-        self._worker.stop()
-        self._transports.clear()
-        self._whole.clear()
+    def barrier(self, awaited: str) -> None:
+        self.bitwise_or(b"\0", awaited)
+
+    def anywhere(self, flags: Iterable[object], awaited: str) -> list[bool]:
+        """For each flag, whether some rank has it set."""
+        return list(map(bool, self.bitwise_or(bytes(map(bool, flags)), awaited)))
+
+    def all_equal(self, value: Any, awaited: str) -> bool:
+        """A bit that is set among the digests and among their complements differs."""
+        mine = digest(value)
+        both = self.bitwise_or(struct.pack("<QQ", mine, mine ^ (2**64 - 1)), awaited)
+        ones, zeros = struct.unpack("<QQ", both)
+        return not ones & zeros
+
+    def first_problem(self, problem: str | None, awaited: str) -> tuple[int, str] | None:
+        """The lowest rank that has a problem, with its words."""
+        if not any(self.anywhere([problem is not None], awaited)):
+            return None
+        problems = enumerate(self.all_gather(problem, awaited))
+        return next((rank, words) for rank, words in problems if words is not None)
+
+    def run_on_all(self, action: Callable[[], T], awaited: str) -> T:
+        """Runs an action on every rank, and raises on all of them if it raises on one."""
+        try:
+            result = action()
+        except Exception as error:
+            self.first_problem(f"{type(error).__name__}: {error}", awaited)
+            raise
+        if (problem := self.first_problem(None, awaited)) is not None:
+            raise RuntimeError(f"{awaited} failed on {self.name(problem[:1])}: {problem[1]}")
+        return result
+
+    def run_on_first(self, action: Callable[[], object], awaited: str) -> None:
+        self.run_on_all(action if self.rank == 0 else lambda: None, awaited)
+
+
+ALONE = Channel()

@@ -21,12 +21,13 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._registry import registry
 from .._stand_in import StandIn
 
 _SEQUENCES = {"list": list, "tuple": tuple, "Size": torch.Size}
 _SCALARS = (bool, int, float, str)
 _DEEPEST = 50
+
+allowed_packages: set[str] = set()  # those of the optimizers that this process has built
 
 Supply = Callable[[torch.dtype, list[int]], Tensor]  # gives the next tensor
 
@@ -66,7 +67,7 @@ def encode(value: Any, tensors: list[Tensor], where: str = "the value", depth: i
             return ["object", name, inner(vars(value))]
         if _has_no_data(cls):
             return ["wrapper", name, inner(vars(value)), str(value.dtype), list(value.shape)]
-        with _torch.without_torch_function():
+        with _torch.subclasses.without_torch_function():
             return ["subclass", name, inner(vars(value)), inner(value.as_subclass(Tensor))]
     if isinstance(value, _SCALARS):
         return json.loads(json.dumps(value))  # without its class
@@ -167,7 +168,7 @@ def _instance(kind: str, name: list[str], rest: list[Any], supply: Supply) -> An
     else:
         devices = (v.device for v in attributes.values() if isinstance(v, Tensor))
         device, dtype = next(devices, "cpu"), _dtype(rest[1])
-        value = _torch.make_wrapper_subclass(cls, rest[2], dtype=dtype, device=device)
+        value = _torch.subclasses.make_wrapper_subclass(cls, rest[2], dtype=dtype, device=device)
     vars(value).update(attributes)
     return value
 
@@ -179,7 +180,7 @@ def _find(module: str, qualname: str) -> Any:
         cls = getattr(cls, "__dict__", {}).get(name)
     if not isinstance(cls, type):
         return None
-    chosen = cls.__module__.partition(".")[0] in registry.optimizer_packages
+    chosen = cls.__module__.partition(".")[0] in allowed_packages
     if not (chosen or cls in torch.serialization.get_safe_globals()) or hasattr(cls, "__del__"):
         return None
     if issubclass(cls, enum.Enum):

@@ -1,43 +1,47 @@
-"""The ranks of one process group: what its optimizers share, and for how long.
+"""What the optimizers of one process group share, and for how long: connections and communicators.
 
-Each optimizer is a *member*. A rank that drops one goes on serving its state and its gradients,
-because a peer may still read them. Drops are counted up a tree, and rank 0 releases each `Holding`
-after the last, so nothing depends on when a rank's garbage collector runs. The last ends the team.
+In the user's own groups our messages could pair up with theirs, so these are private. Each optimizer
+is a *member*. A rank that drops one goes on serving its state and its gradients, because a peer may
+still read them. Drops are counted up a tree, and rank 0 releases each `Holding` after the last, so
+nothing depends on when a rank's garbage collector runs. The last release ends the context.
 """
 
-import contextlib
 import enum
+import functools
 import logging
 import multiprocessing.util
 import os
 import sys
 import threading
 import time
-import traceback
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch.distributed as dist
 
 from .. import _torch
-from .._registry import registry
 from .address import choose_address
 from .attempts import group_store
-from .control import SLOTS, ControlPlane, Operation
+from .control import SLOTS, ControlPlane, Handshake, Operation
 from .link import Link
 from .monitor import Monitor
+from .rendezvous import ALL_CAME, open_turn, rendezvous
 from .rpc import Rpc
 from .sparse_link import SparseLink
 from .transport.communicators import Communicators
 from .transport.interface import nothing
 from .watchdog import Watchdog
 
+_ASK_SECONDS = 0.5
 _OUTERMOST = ("<module>", "_run_module_as_main")  # of a script, and of python -m
 
 _log = logging.getLogger("zero1_optim")
+_contexts: "weakref.WeakKeyDictionary[dist.ProcessGroup, CommContext]" = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
 
 
 class Holding(enum.IntEnum):
@@ -49,29 +53,24 @@ class Holding(enum.IntEnum):
 
 
 class Member(Protocol):
-    averager: Any  # a backward pass reaches every member's, whichever it has gradients for
+    """One optimizer, as its context sees it."""
 
     @property
     def closed(self) -> bool: ...
 
-    def repair(self, members: list[Any]) -> None:
+    def repair(self, numbers: list[int]) -> None:
         """Brings some members, this one first, back in step. All ranks call this together."""
+
+    def begin_following(self) -> None:
+        """This rank has run out of inputs, under Join."""
+
+    def follow(self, handshake: Handshake) -> None:
+        """Does its part in what the ranks that still have inputs are about to do."""
 
     def release_state(self) -> None: ...
 
     def release(self) -> Callable[[], None]:
         """Frees all but the gradients, and returns what frees those."""
-
-
-def all_arrive(group: dist.ProcessGroup, seconds: float) -> bool:
-    """Whether every rank calls this within ``seconds`` of the others. All get the same answer."""
-    store = group_store(group)
-    turn = f"arrival/{store.add(f'arrivals/{group.rank()}', 1)}"
-    complete = store.add(f"{turn}/count", 1) == group.size()
-    deadline = time.monotonic() + seconds
-    while not (complete or store.check([turn]) or time.monotonic() > deadline):
-        time.sleep(0.01)
-    return store.compare_set(turn, "", "yes" if complete else "no") == b"yes"
 
 
 def enlist(
@@ -81,8 +80,8 @@ def enlist(
     store, rank = group_store(group), group.rank()
     number = store.add(f"members/{rank}", 1)
     key = f"team of/{number}"
-    with registry.teams_lock:
-        context = registry.contexts.get(group)
+    with _lock:
+        context = _contexts.get(group)
         if rank == 0:  # only rank 0 knows whether the team is just ending
             if context is not None and context.holds_anything() and context.monitor.failure is None:
                 context.members[number] = member
@@ -97,7 +96,7 @@ def enlist(
     if context is None or context.number != int(store.get(key)):
         if context is not None and context.monitor.failure is None:
             context.rpc.join(5)  # it is ending, and then leaves its communicators to the next
-        context = registry.contexts[group] = CommContext(group, store, number, member, timeout)
+        context = _contexts[group] = CommContext(group, store, number, member, timeout)
     context.members[number] = member
     context.monitor.timeouts[number] = timeout.total_seconds()
     return context, number
@@ -116,7 +115,7 @@ class CommContext:
         self.members = {number: member}
         self.store = dist.PrefixStore(f"team/{number}", store)
         address = choose_address(group, self.store, timeout)
-        sparse = group.size() > 3 and _torch.has_accelerator_backend(group)
+        sparse = group.size() > 3 and _torch.groups.has_accelerator_backend(group)
         self.link = (SparseLink if sparse else Link)(
             self.store, group.rank(), group.size(), timeout, address
         )
@@ -135,6 +134,7 @@ class CommContext:
         self.rpc.handlers.update(drop=self._on_drop, release=self._on_release, end=self._on_end)
         # Unlike atexit, this runs in a child of multiprocessing too, and not in a later fork.
         self._at_exit = multiprocessing.util.Finalize(None, self._linger, exitpriority=10)
+        _disown_after_fork()
         self.rpc.start()
 
     def mesh(self, timeout: timedelta) -> Link:
@@ -145,9 +145,27 @@ class CommContext:
             self._mesh.awaited = link.awaited
         return self._mesh
 
-    def flagged(self, flags: int) -> list[Member]:
-        members = sorted(self.members.copy().items())
-        return [member for number, member in members if flags >> number % SLOTS & 1]
+    def flagged(self, flags: int) -> list[int]:
+        """The numbers of some members."""
+        return [number for number in sorted(self.members.copy()) if flags >> number % SLOTS & 1]
+
+    def roll_call(self, doing: str) -> bool:
+        """Whether all ranks come here. Unlike after a handshake, training can go on if not."""
+        monitor, asked = self.monitor, time.monotonic()
+
+        def peer_has_gone_on() -> bool:
+            """If any rank is absent, then so is some caller's neighbour."""
+            nonlocal asked
+            monitor.check()
+            if time.monotonic() - asked < _ASK_SECONDS:
+                return False
+            asked = time.monotonic()
+            return monitor.is_ahead(monitor.ask(self.link.peers[0], "status", doing))
+
+        monitor.check()
+        turn = open_turn(dist.PrefixStore(f"roll call/{monitor.entered}", self.store))
+        seconds = monitor.timeout_seconds
+        return rendezvous(turn, self.link.size, seconds, give_up=peer_has_gone_on) == ALL_CAME
 
     def holds_anything(self) -> bool:
         return bool(self.members or self._leftovers)
@@ -166,8 +184,8 @@ class CommContext:
             self.rpc.join(0 if self.monitor.failure else seconds)
 
     def _repair(self, flags: int) -> None:
-        if members := self.flagged(flags):
-            members[0].repair(members)
+        if numbers := self.flagged(flags):
+            self.members[numbers[0]].repair(numbers)
 
     def _announce_drop(self, number: int, holding: int) -> None:
         if self.monitor.failure is not None:  # no peer can be counted on any more
@@ -179,7 +197,7 @@ class CommContext:
             self._on_drop(self.link.rank, number, holding)
 
     def _on_drop(self, sender: int, number: int, holding: int) -> None:
-        with registry.teams_lock:
+        with _lock:
             self._drops[number, holding] += 1
             if self._drops[number, holding] > len(self.link.children):
                 del self._drops[number, holding]
@@ -208,7 +226,7 @@ class CommContext:
 
     def _on_end(self, sender: int) -> None:
         """A rank ends after its children: they have heard, and their word wakes its responder."""
-        with registry.teams_lock:
+        with _lock:
             self._drops[None] += 1
             ending = self._drops[None] > len(self.link.children)
         # At exit the parent's responder may have stopped, and each would wait for the other's.
@@ -242,7 +260,7 @@ class CommContext:
         self.rpc.join(0.2)
 
     def _end(self) -> None:
-        with registry.teams_lock:
+        with _lock:
             if self._ended:
                 return
             self._ended = True
@@ -266,35 +284,22 @@ def in_order(contexts: Iterable[CommContext]) -> list[CommContext]:
 
 
 def _disown() -> None:
-    for context in list(registry.contexts.values()):
+    for context in list(_contexts.values()):
         context.monitor.failure = (
             "a forked child process cannot reach the other ranks, which hold most of this gradient "
             "or state; clone() the gradient, or call state_dict(), before the fork"
         )
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
-
-
-def _note_exit_code() -> None:
-    """In Python 3.13 a child of multiprocessing runs its finalizers when its error is gone.
-
-    It ends its threads earlier, in ``BaseProcess._bootstrap``, which knows the status.
-    """
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "_bootstrap":
-            registry.exit_code = frame.f_locals.get("exitcode")
-
-
-with contextlib.suppress(AttributeError, RuntimeError):  # then a crash looks like an early exit
-    threading._register_atexit(_note_exit_code)  # type: ignore[attr-defined]
+@functools.cache
+def _disown_after_fork() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_disown)
 
 
 def _crashing() -> bool:
-    if registry.exit_code:
-        return True
-    error = sys.exc_info()[1]  # set in a child of multiprocessing; a script sets last_value
+    """If this misses a crash, the peers are told that this rank has exited early."""
+    error = sys.exc_info()[1]  # set in a child of multiprocessing, before Python 3.13
     if isinstance(error, SystemExit):
         return error.code not in (0, None)
     # A prompt, or a program that runs other code, records an error too, and carries on.

@@ -1,12 +1,12 @@
-"""The gate: ranks meet before each joint operation, and compare what they are about to do.
+"""The control plane: ranks exchange a header before each collective phase, in a *handshake*.
 
-Messages pair up by position, so ranks that disagree would hang or mix unrelated data. A meeting
-fits one receive buffer whatever it is for, so it always pairs up. Exchanges of other sizes
-(`union`, `total`, `share`) are safe only after one.
+Messages pair up by position, so ranks that disagree would hang or mix unrelated data. A header fits
+one receive buffer whatever it is for, so it always pairs up, and a mismatch becomes an error that
+says who is where. Exchanges of other sizes (`bitwise_or`, `sum`, `all_gather`) are safe only after
+one. A handshake takes log2 N messages of some 150 bytes, and no work of the device.
 """
 
 import enum
-import hashlib
 import itertools
 import json
 import struct
@@ -27,7 +27,7 @@ PAYLOAD_BYTES = 1 << 16  # the most that can ride along with a meeting
 
 
 class Operation(enum.Enum):
-    """Where ranks meet."""
+    """What a handshake may precede."""
 
     BUILD = "the construction of an optimizer"
     BACKWARD = "a backward pass"
@@ -63,7 +63,7 @@ class Handshake(NamedTuple):
 class _Header(NamedTuple):
     """What a rank brings to a meeting, or the bitwise union of what all brought."""
 
-    claim: bytes = b""  # the point, the member and the digests
+    claim: bytes = b""  # the operation, the member and the digests
     complement: bytes = b""  # a bit that is set in both unions is a disagreement
     flags: bytes = b""
     repairs: bytes = b""
@@ -99,14 +99,10 @@ _HEADER = struct.Struct(f"<{_CLAIM.size}s{_CLAIM.size}s{2 * _MASK}s{_MASK}s??")
 _INVERTED = bytes(range(255, -1, -1))
 
 
-def digest(value: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little")
-
-
 class ControlPlane:
     def __init__(self, link: Link, monitor: Monitor, repair: Callable[[int], None]) -> None:
         self.steps = 0  # for messages only
-        self.worker = Worker("gate")
+        self.worker = Worker("control")
         self._link, self._monitor, self._repair = link, monitor, repair
 
     def handshake(
@@ -117,12 +113,14 @@ class ControlPlane:
         digests: tuple[int, ...] = (),
         payload: bytes = b"",
     ) -> Handshake:
-        """Waits for all ranks. A point of None follows whatever the others do."""
-        handshake = self.leave(self.enter(operation, member, flags, digests, payload))
+        """Waits for all ranks. An operation of None follows whatever the others do."""
+        handshake = self.finish_handshake(
+            self.start_handshake(operation, member, flags, digests, payload)
+        )
         assert handshake is not None
         return handshake
 
-    def enter(
+    def start_handshake(
         self,
         operation: Operation | None,
         member: int = 0,
@@ -139,7 +137,7 @@ class ControlPlane:
             header = header._replace(claim=claim, complement=complement, follower=False)
         return self._post(operation, member, header)
 
-    def leave(
+    def finish_handshake(
         self, pending: PendingHandshake, give_up: Callable[[Status], bool] | None = None
     ) -> Handshake | None:
         """Waits for a meeting to complete. Raises if the ranks came for different things."""
@@ -165,30 +163,17 @@ class ControlPlane:
         A rank whose backward never reaches such an optimizer could not know of the need.
         """
         wish = sum({1 << member % SLOTS for member in members}).to_bytes(_MASK, "little")
-        self.leave(self._post(Operation.REPAIR, 0, _Header(repairs=wish)))
+        self.finish_handshake(self._post(Operation.REPAIR, 0, _Header(repairs=wish)))
 
-    def union(self, data: bytes, awaited: str) -> bytes:
-        return self._wait(self.worker.submit(self._union, data), awaited)
+    def bitwise_or(self, data: bytes, awaited: str) -> bytes:
+        return self._wait(self.worker.submit(self._bitwise_or, data), awaited)
 
-    def total(self, tensor: Tensor, awaited: str) -> Tensor:
-        future = self.worker.submit(self._link.combine, CONTROL_TAG, tensor, torch.add)
+    def sum(self, tensor: Tensor, awaited: str) -> Tensor:
+        future = self.worker.submit(self._link.all_reduce, CONTROL_TAG, tensor, torch.add)
         return self._wait(future, awaited)
 
-    def share(self, value: Any, awaited: str) -> list[Any]:
-        """Every rank's JSON value. Its size grows with the ranks, so it is not for every step."""
-        return self._wait(self.worker.submit(self._share, json.dumps(value).encode()), awaited)
-
-    def same(self, value: Any, awaited: str) -> bool:
-        mine = digest(value)
-        both = self.union(struct.pack("<QQ", mine, mine ^ (2**64 - 1)), awaited)
-        ones, zeros = struct.unpack("<QQ", both)
-        return not ones & zeros
-
-    def first_problem(self, problem: str | None, awaited: str) -> tuple[int, str] | None:
-        """The lowest rank that has a problem, with its words, so that all can refuse together."""
-        if not any(self.union(bytes([problem is not None]), awaited)):
-            return None
-        return next((r, p) for r, p in enumerate(self.share(problem, awaited)) if p is not None)
+    def all_gather(self, value: Any, awaited: str) -> list[Any]:
+        return self._wait(self.worker.submit(self._all_gather, json.dumps(value).encode()), awaited)
 
     def _post(self, operation: Operation | None, member: int, header: _Header) -> PendingHandshake:
         self._monitor.check()
@@ -199,7 +184,9 @@ class ControlPlane:
 
     def _combine(self, header: _Header) -> _Header:
         mine = _HEADER.pack(*header[:-1]) + header.payload
-        union = self._link.union(CONTROL_TAG, mine, host_bytes(8 + _HEADER.size + PAYLOAD_BYTES))
+        union = self._link.bitwise_or(
+            CONTROL_TAG, mine, host_bytes(8 + _HEADER.size + PAYLOAD_BYTES)
+        )
         return _Header._make((*_HEADER.unpack_from(union), union[_HEADER.size :]))
 
     def _wait(
@@ -223,7 +210,7 @@ class ControlPlane:
         if pending.member > 1:
             place += f" of optimizer {pending.member}"
         places = defaultdict(list)
-        for rank, theirs in enumerate(self.share(place, place)):
+        for rank, theirs in enumerate(self.all_gather(place, place)):
             places[theirs].append(rank)
         where = "; ".join(f"{self._monitor.name(ranks)} in {p}" for p, ranks in places.items())
         error = self._monitor.fail(
@@ -235,13 +222,15 @@ class ControlPlane:
             time.sleep(BYSTANDER_SECONDS)
         return error
 
-    def _union(self, data: bytes) -> bytes:
-        return to_bytes(self._link.combine(CONTROL_TAG, to_tensor(data), torch.bitwise_or))
+    def _bitwise_or(self, data: bytes) -> bytes:
+        return to_bytes(self._link.all_reduce(CONTROL_TAG, to_tensor(data), torch.bitwise_or))
 
-    def _share(self, data: bytes) -> list[Any]:
+    def _all_gather(self, data: bytes) -> list[Any]:
         link = self._link
         lengths = torch.zeros(link.size, dtype=torch.int64)
         lengths[link.rank] = len(data)
-        ends = [0, *link.combine(CONTROL_TAG, lengths, torch.add).cumsum(0).tolist()]
-        joined = self._union(bytes(ends[link.rank]) + data + bytes(ends[-1] - ends[link.rank + 1]))
+        ends = [0, *link.all_reduce(CONTROL_TAG, lengths, torch.add).cumsum(0).tolist()]
+        joined = self._bitwise_or(
+            bytes(ends[link.rank]) + data + bytes(ends[-1] - ends[link.rank + 1])
+        )
         return [json.loads(joined[start:stop]) for start, stop in itertools.pairwise(ends)]

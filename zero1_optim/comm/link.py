@@ -2,10 +2,12 @@
 
 A gloo send or receive cannot be polled or interrupted, and one that times out closes every
 connection of its group. So only `Worker` threads wait on gloo, without a limit, and the
-caller's thread waits on their futures.
+caller's thread waits on their futures. See ``UnboundBuffer::waitRecv`` in gloo's
+transport/tcp/unbound_buffer.cc.
 """
 
 import contextlib
+import json
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,7 +62,7 @@ class Link:
     ) -> None:
         self.rank, self.size, self.address = rank, size, address
         self.neighbours = self.peers = [(rank + shift) % size for shift in range(1, size)]
-        # A binomial tree, along edges that `combine` uses too.
+        # A binomial tree, along edges that `all_reduce` uses too.
         self.parent = rank ^ (1 << rank.bit_length() >> 1) if rank else None
         below = (rank | 1 << bit for bit in range(rank.bit_length(), size.bit_length()))
         self.children = [child for child in below if child < size]
@@ -80,7 +82,7 @@ class Link:
         rank, size = members.index(self.rank), len(members)
         with connecting(self.rank, self.address):
             if self.address is not None:
-                return _torch.gloo_at(self.address, store, rank, size, timeout)
+                return _torch.groups.gloo_at(self.address, store, rank, size, timeout)
             return dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def post(self, tag: int, sends: Messages = (), receives: Messages = ()) -> Posted:
@@ -99,35 +101,52 @@ class Link:
     def _start(self, sending: bool, peer: int, tensor: Tensor, tag: int) -> Any:
         if (gloo := self.gloo) is None:
             raise PeerLost(peer)
-        return _torch.unprofiled(gloo.send if sending else gloo.recv, [tensor], peer, tag)
+        return _torch.autograd.unprofiled(gloo.send if sending else gloo.recv, [tensor], peer, tag)
 
-    def finish(self, posted: Posted, limit: timedelta = FOREVER) -> None:
-        thread = threading.get_ident()
+    def finish(self, posted: Posted, limit: timedelta = FOREVER, watched: bool = True) -> None:
+        """The monitor takes a wait that is ``watched`` for one of training's."""
+        awaited, thread = self.awaited if watched else {}, threading.get_ident()
         try:
             for peer, work in posted:
-                self.awaited[thread] = peer
+                awaited[thread] = peer
                 work.wait(limit)
         except RuntimeError as error:
             raise PeerLost(peer) from error
         finally:
-            self.awaited.pop(thread, None)
+            awaited.pop(thread, None)
         posted.clear()  # the work objects keep their tensors alive
 
     def exchange(self, tag: int, sends: Messages = (), receives: Messages = ()) -> None:
         self.finish(self.post(tag, sends, receives))
 
+    def send_json(self, tag: int, peer: int, value: Any, watched: bool = True) -> None:
+        """A receiver must know the size beforehand, so that goes first."""
+        body = to_tensor(json.dumps(value).encode())
+        length = torch.tensor([len(body)], device="cpu")
+        self.finish(self.post(tag, [(peer, length), (peer, body)]), watched=watched)
+
+    def receive_json(self, tag: int, peer: int, watched: bool = True) -> Any:
+        def receive(buffer: Tensor) -> Tensor:
+            self.finish(self.post(tag, receives=[(peer, buffer)]), watched=watched)
+            return buffer
+
+        length = receive(torch.empty(1, dtype=torch.int64, device="cpu"))
+        return json.loads(to_bytes(receive(host_bytes(int(length)))))
+
     def receive_notice(self) -> bytes:
         """The next from any peer, with undefined bytes after it. Raises once the link is closed."""
         frame = host_bytes(NOTICE_BYTES)
-        _torch.unprofiled(self.gloo.recv_anysource, [frame], NOTICE_TAG).wait(FOREVER)
+        _torch.autograd.unprofiled(self.gloo.recv_anysource, [frame], NOTICE_TAG).wait(FOREVER)
         return to_bytes(frame)
 
-    def combine(self, tag: int, tensor: Tensor, op: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def all_reduce(
+        self, tag: int, tensor: Tensor, op: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         """All-reduces a small tensor in about log2(size) rounds, to the same bits on every rank."""
         return self._all_reduce(tag, tensor, torch.empty_like(tensor), op)
 
-    def union(self, tag: int, data: bytes, inbox: Tensor) -> bytes:
-        """The bitwise union of bytes whose lengths may differ. ``inbox`` takes 8 more than any."""
+    def bitwise_or(self, tag: int, data: bytes, inbox: Tensor) -> bytes:
+        """Of bytes whose lengths may differ. ``inbox`` takes 8 more than any."""
 
         def unpack(message: Tensor) -> bytes:
             array = message.numpy()
@@ -170,7 +189,7 @@ class Link:
 
 def hang_up(gloo: Any) -> None:
     # Each interface has connections of its own, and consecutive tags take them in turn.
-    for turn in range(_torch.gloo_interface_count(gloo)):
+    for turn in range(_torch.groups.gloo_interface_count(gloo)):
         with contextlib.suppress(RuntimeError):  # gloo's only way to hang up is a time-out
             work = gloo.recv_anysource([host_bytes(1)], _FIRST_UNUSED_TAG + turn)
             work.wait(timedelta(milliseconds=1))

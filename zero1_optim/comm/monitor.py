@@ -1,9 +1,14 @@
-"""Waiting for other ranks without hanging: time-outs, lost peers, deadlocks, and who to blame."""
+"""Waiting for other ranks without hanging: time-outs, lost peers, deadlocks, and who to blame.
+
+A rank that has waited for a second asks the peer that it waits for where that is. The peer's
+answer has the counts of collectives that torch keeps for each process group. One that is ahead of
+ours, and has not finished, waits for this rank while this rank waits for it. A wait that ends within
+the second costs nothing of this.
+"""
 
 import concurrent.futures
 import contextlib
 import logging
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +18,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .. import _torch
+from .._sections import section
 from .link import Link, PeerLost
 from .rpc import Refusal, Rpc
 
@@ -26,8 +32,7 @@ _STALL_SECONDS = 50.0  # for which an answer may stand still
 _LAST_SECONDS = 10.0  # for a wait that has outlived the last member
 # A rank that fails by itself should be the first that the launcher sees go, and reports.
 BYSTANDER_SECONDS = 1.0
-_TORCH_WAITS = ("distributed_c10d.py", "parallel/distributed.py", "distributed/utils.py")
-
+_IDLE_SECONDS = 60.0  # after which a rank is taken to be blocked, where torch cannot say
 _log = logging.getLogger("zero1_optim")
 
 
@@ -51,8 +56,9 @@ class Monitor:
         self.ranks = dist.get_process_group_ranks(group)  # messages use the global ranks
         self._link, self._rpc = link, rpc
         self._groups = [weakref.ref(group), weakref.ref(dist.group.WORLD or group)]
-        self.entered = self._passed = 0  # meetings at the gate
+        self.entered = self._passed = 0  # handshakes
         self._baseline = self._started()
+        self._progress: tuple[object, float] = None, 0.0  # at the last status, and since when
         self._waiting: list[str] = []
         self._statuses: dict[int, Status] = {}
         self._asked: set[int] = set()
@@ -80,16 +86,20 @@ class Monitor:
 
     def status(self, asker: int) -> Status:
         """Where this rank is, for a peer that waits for it."""
-        call, group = _blocking_call()
+        started, unfinished = self._started_since_handshake(), _torch.groups.unfinished_on_gloo()
+        if (progress := (self.entered, self._passed, started)) != self._progress[0]:
+            self._progress = progress, time.monotonic()
+        idle = not self._waiting and time.monotonic() - self._progress[1] > _IDLE_SECONDS
+        calls = [c for g, c in (unfinished or {}).items() if _has_rank(g, self.ranks[asker])]
         return {
             "entered": self.entered,
             "passed": self._passed,
             "waiting": bool(self._waiting),
             "following": self.following,
-            "started": self._started_since_handshake(),
-            "call": call,
-            "with us": call is not None and _has_rank(group, self.ranks[asker]),
-            "inside": [call is not None and group is watched() for watched in self._groups],
+            "started": started,
+            "idle": idle,
+            "call": calls[0] if calls else None,  # an unfinished one that the asker has a part in
+            "inside": [idle if unfinished is None else g() in unfinished for g in self._groups],
         }
 
     def is_ahead(self, status: Status) -> bool:
@@ -126,7 +136,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def propagating_interrupts(self, doing: str) -> Iterator[None]:
-        """`propagating_errors` for work whose own errors are raised on all ranks alike, unlike Ctrl-C."""
+        """The same for work whose own errors are raised on all ranks alike, unlike Ctrl-C."""
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
@@ -142,7 +152,8 @@ class Monitor:
         """Returns the future's result, or None once ``give_up`` holds for a peer in the way."""
         self._waiting.append(awaited)
         try:
-            return self._wait(future, awaited, give_up)
+            with section("a wait for other ranks"):
+                return self._wait(future, awaited, give_up)
         except PeerLost as error:
             raise self._lost(error.peer, awaited) from error
         finally:
@@ -161,8 +172,7 @@ class Monitor:
             return False
         return any(
             # gloo's count also grows with sends and receives, so alone it proves nothing.
-            count > mine.get(backend, count)
-            and (inside or (backend != "gloo" and not status["call"]))
+            count > mine.get(backend, count) and (inside or backend != "gloo")
             for theirs, mine, inside in zip(
                 status["started"], self._started_since_handshake(), status["inside"]
             )
@@ -170,8 +180,9 @@ class Monitor:
         )
 
     def may_wait_for_us(self, status: Status) -> bool:
-        """Whether a peer is inside a collective that, for all we can tell, needs this rank."""
-        return status["with us"] and (not any(status["inside"]) or self.waits_for_us(status))
+        """Whether a collective that may need this rank keeps a peer from our handshake."""
+        in_another_group = bool(status["call"]) and not any(status["inside"])
+        return status["entered"] < self.entered and (in_another_group or self.waits_for_us(status))
 
     def _wait(
         self, future: "Future[T]", awaited: str, give_up: Callable[[Status], bool] | None
@@ -204,7 +215,9 @@ class Monitor:
             if give_up is not None and any(map(give_up, statuses.values())):
                 return None
             blocked = {
-                p: s["call"] for p, s in statuses.items() if s["call"] and self.waits_for_us(s)
+                p: s["call"]
+                for p, s in statuses.items()
+                if (s["call"] or s["idle"]) and self.waits_for_us(s)
             }
             stuck = stuck + 1 if blocked else 0
             if stuck >= _STUCK_PINGS:
@@ -254,16 +267,17 @@ class Monitor:
             "collective, or use save_checkpoint(). Otherwise look at the network"
         )
 
-    def _explain_deadlock(self, awaited: str, peer: int, call: str) -> str:
+    def _explain_deadlock(self, awaited: str, peer: int, call: str | None) -> str:
+        where = f"torch.distributed's {call}()" if call else "a collective"
         return (
             f"the ranks are out of step: {self.name([self._link.rank])} is in {awaited}, while "
-            f"{self.name([peer])} waits for it in torch.distributed's {call}(). Every rank must "
+            f"{self.name([peer])} waits for it in {where}. Every rank must "
             "run the same backward passes and steps; for uneven inputs list the optimizer in "
             "Join([model, optimizer])"
         )
 
     def _started(self) -> list[dict[str, int]]:
-        return [_torch.operations_started(group) for group in self._groups]
+        return [_torch.groups.operations_started(group) for group in self._groups]
 
     def _started_since_handshake(self) -> list[dict[str, int]]:
         pairs = zip(self._started(), self._baseline)
@@ -290,20 +304,7 @@ class Monitor:
                 _log.error(message)
 
 
-def _blocking_call() -> tuple[str | None, Any]:
-    """The collective of the user's, or of DDP's, that the main thread is inside, and its group."""
-    frame = _torch.thread_frames().get(threading.main_thread().ident or 0)
-    if frame is None or not frame.f_code.co_filename.replace("\\", "/").endswith(_TORCH_WAITS):
-        return None, None
-    if frame.f_code.co_name in ("send", "recv"):  # which may well wait for some other rank
-        return None, None
-    local = frame.f_locals
-    of_ddp = getattr(local.get("self"), "process_group", None) or local.get("process_group")
-    return frame.f_code.co_name, local.get("group") or of_ddp or dist.group.WORLD
-
-
-def _has_rank(group: Any, rank: int) -> bool:
-    try:
+def _has_rank(group: dist.ProcessGroup, rank: int) -> bool:
+    with contextlib.suppress(KeyError, ValueError):  # it has just been destroyed
         return rank in dist.get_process_group_ranks(group)
-    except (KeyError, ValueError, TypeError):  # not a group that torch knows
-        return True
+    return False

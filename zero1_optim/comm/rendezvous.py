@@ -1,34 +1,49 @@
-"""Finds out whether all ranks have come, without entering the gate.
+"""Finds out whether all ranks have come to one place, where some may never.
 
-A meeting at the gate cannot be left, and one that only some ranks come to ends the job. But a
-signal or Ctrl-C catches the ranks anywhere, so some may want to save while others train on. The
-answer is kept in the group's store, where the first verdict stands.
+A collective cannot be left, and one that only some ranks enter ends the job. But a signal catches
+the ranks anywhere, and one rank alone may run a forward pass. So ranks count themselves in the
+process group's store, where the first verdict stands. It costs each rank a few round trips to the
+store, and so is kept out of the steps.
 """
 
 import itertools
 import time
+from collections.abc import Callable
 
-from .context import CommContext
+import torch.distributed as dist
 
-_ASK_SECONDS = 0.5
+ALL_CAME, SOME_ABSENT = "all came", "some are absent"
+_VERDICT = "verdict"
 
 
-def all_present(context: CommContext, doing: str) -> bool:
-    """Returns the same on all ranks that call it: False once a peer has gone on to other work."""
-    store, monitor, link = context.store, context.monitor, context.link
-    monitor.check()
-    keys = (f"roll call/{monitor.entered}/{attempt}" for attempt in itertools.count())
-    key = next(key for key in keys if not store.check([key]))
-    complete = store.add(f"{key}/count", 1) == link.size
-    start = asked = time.monotonic()
-    while not (complete or store.check([key])):
-        monitor.check()
-        now = time.monotonic()
-        if now - start > monitor.timeout_seconds:
+def rendezvous(
+    turn: dist.Store,
+    size: int,
+    seconds: float,
+    objection: str | None = None,
+    give_up: Callable[[], bool] = bool,
+) -> str:
+    """ALL_CAME, SOME_ABSENT or some rank's objection: the same on all ranks that call this."""
+    proposal = objection or (ALL_CAME if turn.add("count", 1) == size else SOME_ABSENT)
+    start = time.monotonic()
+    while proposal == SOME_ABSENT and not turn.check([_VERDICT]):
+        if (waited := time.monotonic() - start) > seconds or give_up():
             break
-        if now - asked > _ASK_SECONDS:  # if any rank is absent, then so is some caller's neighbour
-            asked = now
-            if monitor.is_ahead(monitor.ask(link.peers[0], "status", doing)):
-                break
-        time.sleep(min(0.001 + (now - start) / 10, 0.1))
-    return store.compare_set(key, "", "yes" if complete else "no") == b"yes"
+        time.sleep(min(0.001 + waited / 10, 0.1))
+    return turn.compare_set(_VERDICT, "", proposal).decode()
+
+
+def counted_turn(store: dist.Store, rank: int) -> dist.Store:
+    """For calls that all ranks make in the end. A late one gets the verdict that the others got."""
+    return dist.PrefixStore(str(store.add(f"turns/{rank}", 1)), store)
+
+
+def open_turn(store: dist.Store) -> dist.Store:
+    """For calls that some ranks may miss: the first turn that has no verdict yet."""
+    turns = (dist.PrefixStore(str(number), store) for number in itertools.count())
+    return next(turn for turn in turns if not turn.check([_VERDICT]))
+
+
+def matches_first(turn: dist.Store, fact: str) -> bool:
+    """Whether this rank brings what the first to arrive has brought."""
+    return turn.compare_set("fact", "", fact).decode() == fact

@@ -1,4 +1,8 @@
-"""Remote calls: one rank asks, and a thread on another answers, whatever that rank is doing."""
+"""Remote calls: one rank asks, and a thread on another answers, whatever that rank is doing.
+
+One rank alone may read a gradient or save the state, so a read cannot be a collective. Answers go
+over gloo, through host memory, and so are slower than the device's own collectives.
+"""
 
 import contextlib
 import json
@@ -14,6 +18,7 @@ import torch
 from torch import Tensor
 
 from . import codec
+from .host_copier import HostCopier, byte_chunks
 from .link import (
     NOTICE_BYTES,
     NOTICE_TAG,
@@ -22,12 +27,9 @@ from .link import (
     PeerLost,
     Posted,
     Worker,
-    host_bytes,
-    to_bytes,
     to_tensor,
 )
 
-CHUNK_BYTES = 1 << 22
 MAX_ITEMS = 512  # parameter numbers that are sure to fit one notice
 
 Service = Callable[..., contextlib.AbstractContextManager[Any]]
@@ -35,66 +37,6 @@ Service = Callable[..., contextlib.AbstractContextManager[Any]]
 
 class Refusal(Exception):
     """A peer could not answer; the message is the peer's."""
-
-
-def stream_apart(device: torch.device) -> Any:
-    """A stream that is not NCCL's: torch hands out 32 of each priority in turn, to NCCL as well."""
-    return torch.get_device_module(device).Stream(device, priority=-1)
-
-
-class HostCopier:
-    """Copies accelerator tensors to the host for the responder.
-
-    The device's own stream may be stuck behind a collective that waits for the very rank that
-    asks. So copies run on a stream that waits only for the last `mark`. The training thread may
-    also wait for that collective in a call that holds a lock of the driver. Making a stream, and
-    allocating or copying to pageable memory, can need that lock, so the responder does neither.
-    """
-
-    def __init__(self) -> None:
-        self._streams: dict[torch.device, Any] = {}
-        self._queued: dict[torch.device, Any] = {}
-        self._staging: Tensor | None = None
-
-    def connect(self, device: torch.device) -> None:
-        if device.type != "cpu" and device not in self._streams:
-            self._streams[device] = stream_apart(device)
-            if self._staging is None:
-                with torch.inference_mode(False):
-                    self._staging = host_bytes(CHUNK_BYTES, pinned=True)
-
-    def mark(self, devices: Iterable[torch.device]) -> None:
-        for device in self._streams.keys() & devices:
-            current = torch.get_device_module(device).current_stream(device)
-            self._streams[device].wait_stream(current)
-
-    def note_queued(self) -> None:
-        """A `mark` that takes effect only at `catch_up`, as it may lie behind such a collective."""
-        for device in self._streams:
-            stream = torch.get_device_module(device).current_stream(device)
-            self._queued[device] = stream.record_event()
-
-    def catch_up(self) -> None:
-        for device, event in self._queued.copy().items():
-            self._streams[device].wait_event(event)
-
-    def chunks(self, tensor: Tensor) -> Iterator[Tensor]:
-        """A tensor's bytes on the host. Each chunk is overwritten by the next."""
-        if self._staging is None or tensor.device not in self._streams:
-            yield from _chunks(tensor.cpu())
-            return
-        module = torch.get_device_module(tensor.device)
-        module.set_device(tensor.device)  # else leaving the stream would touch device 0
-        with module.stream(self._streams[tensor.device]):
-            for chunk in _chunks(tensor):
-                yield self._staging[: len(chunk)].copy_(chunk)
-
-
-def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
-    if not tensor.numel():
-        return ()
-    flat = tensor.resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).split(CHUNK_BYTES)
 
 
 class Rpc:
@@ -153,17 +95,13 @@ class Rpc:
         return to_tensor(data)
 
     def _ask(self, peer: int, frame: Tensor) -> Any:
-        length = torch.empty(1, dtype=torch.int64)
         self._link.exchange(NOTICE_TAG, [(peer, frame)])
-        self._link.exchange(REPLY_TAG, receives=[(peer, length)])
-        header = host_bytes(int(length))
-        self._link.exchange(REPLY_TAG, receives=[(peer, header)])
-        reply = json.loads(to_bytes(header))
+        reply = self._link.receive_json(REPLY_TAG, peer)
         if "refusal" in reply:
             raise Refusal(reply["refusal"])
         tensors: list[Tensor] = []
         value = codec.decode(reply["value"], tensors)
-        chunks = [(peer, chunk) for tensor in tensors for chunk in _chunks(tensor)]
+        chunks = [(peer, chunk) for tensor in tensors for chunk in byte_chunks(tensor)]
         for message in self._link.post(REPLY_TAG, receives=chunks):
             self.sending = peer, time.monotonic()
             self._link.finish([message])
@@ -191,9 +129,7 @@ class Rpc:
                 reply = {"value": codec.encode(value, tensors, "the state of parameter ")}
             except Exception as error:
                 reply, tensors = {"refusal": str(error)}, []
-            header = to_tensor(json.dumps(reply).encode())
-            length = torch.tensor([len(header)])
-            self._link.exchange(REPLY_TAG, [(sender, length), (sender, header)])
+            self._link.send_json(REPLY_TAG, sender, reply)
             for tensor in tensors:
                 for chunk in self.copier.chunks(tensor):
                     self._link.exchange(REPLY_TAG, [(sender, chunk)])

@@ -1,66 +1,65 @@
-"""Messages to and from the first rank, for a thread that runs beside training.
+"""A channel for a thread that runs beside training, as a background save does.
 
-They have a tag of their own, so they never pair up with a meeting at the gate. Every wait is for
-one peer directly: a death ends it, and a failure of training alone does not.
+Its messages have a tag of their own, so they never pair up with the training thread's. They go to
+the first rank and back, which costs that one N messages. But each wait is then for one peer: its
+death ends the wait, and a failure of training alone does not.
 """
 
 import concurrent.futures
-import json
+import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-
+from .channel import Channel
 from .context import CommContext
-from .link import FOREVER, SIDE_TAG, Messages, PeerLost, Worker, host_bytes, to_bytes, to_tensor
+from .link import SIDE_TAG, PeerLost, Worker
 
 T = TypeVar("T")
 
 
-class SideChannel:
-    """A team has one at a time. Values are JSON."""
+class SideChannel(Channel):
+    """A context has one at a time."""
 
-    def __init__(self, context: CommContext, doing: str) -> None:
-        self._link, self._monitor, self._doing = context.link, context.monitor, doing
-        self._seconds = context.monitor.timeout_seconds
-        self._worker = Worker("star")
+    def __init__(self, context: CommContext) -> None:
+        self._link, self._monitor = context.link, context.monitor
+        self.rank, self.size, self.ranks = self._link.rank, self._link.size, self._monitor.ranks
+        self._seconds = self.timeout_seconds = self._monitor.timeout_seconds
+        self._worker = Worker("side")
 
-    def send(self, peer: int, value: Any) -> None:
-        body = to_tensor(json.dumps(value).encode())
-        length = torch.tensor([len(body)], device="cpu")
-        self._wait(peer, lambda: self._exchange(sends=[(peer, length), (peer, body)]))
-
-    def receive(self, peer: int) -> Any:
-        def take(buffer: Tensor) -> Tensor:
-            self._exchange(receives=[(peer, buffer)])
-            return buffer
-
-        length = torch.empty(1, dtype=torch.int64, device="cpu")
-        return json.loads(to_bytes(self._wait(peer, lambda: take(host_bytes(int(take(length)))))))
+    def all_gather(self, value: Any, awaited: str) -> list[Any]:
+        """If the first rank cannot hear one of the others, all that are alive raise."""
+        send = partial(self._link.send_json, SIDE_TAG, watched=False)
+        receive = partial(self._link.receive_json, SIDE_TAG, watched=False)
+        if self.rank:
+            self._wait(0, awaited, partial(send, 0, value))
+            values, problems = self._wait(0, awaited, partial(receive, 0))
+        else:
+            values, problems = [value], []
+            for peer in range(1, self.size):
+                try:
+                    values.append(self._wait(peer, awaited, partial(receive, peer)))
+                except RuntimeError as error:
+                    problems.append(str(error))
+            for peer in range(1, self.size):
+                with contextlib.suppress(RuntimeError):  # training reports a peer that is gone
+                    self._wait(peer, awaited, partial(send, peer, [values, problems[:1]]))
+        if problems:
+            raise RuntimeError(problems[0])
+        return values
 
     def close(self) -> None:
         self._worker.stop(0 if self._monitor.failure else 2)
 
-    def _exchange(self, sends: Messages = (), receives: Messages = ()) -> None:
-        for peer, work in self._link.post(SIDE_TAG, sends, receives):
-            try:
-                work.wait(FOREVER)  # not Link.finish, or the monitor would think training waits
-            except RuntimeError as error:
-                raise PeerLost(peer) from error
-
-    def _wait(self, peer: int, job: Callable[[], T]) -> T:
-        me, other = self._monitor.name([self._link.rank]), self._monitor.name([peer])
+    def _wait(self, peer: int, awaited: str, job: Callable[[], T]) -> T:
         try:
             return self._worker.submit(job).result(self._seconds)
         except PeerLost as error:
-            raise RuntimeError(
-                f"{other} has crashed, was killed or cannot be reached: {me} lost the connection "
-                f"during {self._doing}"
-            ) from error
+            raise RuntimeError(self._monitor.explain_loss(peer, awaited)) from error
         except concurrent.futures.TimeoutError:
             self._seconds = 0  # the worker is stuck, and its message could pair up with a later one
             raise self._monitor.fail(
-                f"{me} waited {self._monitor.timeout_seconds:g} s for {other} during "
-                f"{self._doing}. If a rank needs longer, pass a larger timeout= to ShardedOptimizer"
+                f"{self.name([self.rank])} waited {self.timeout_seconds:g} s for "
+                f"{self.name([peer])} during {awaited}. If a rank needs longer, pass a larger "
+                "timeout= to ShardedOptimizer"
             ) from None

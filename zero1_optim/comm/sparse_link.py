@@ -1,8 +1,12 @@
 """A link for accelerators, where a rank opens about log2(N) connections and not N - 1.
 
-Its neighbours are its partners in `Link.combine`, and each has a gloo group of two. A notice to any
-other rank is passed along the tree. Data for one, as when a rank reads all the state, opens a
+Its neighbours are its partners in `Link.all_reduce`, and each has a gloo group of two. A notice to
+any other rank is passed along the tree. Data for one, as when a rank reads all the state, opens a
 direct connection first: both ends post their half of the message, so both come to make the group.
+
+gloo's own lazy connections do not serve. A receive from any source connects every pair, and a pair
+reads its address from the store, which the training thread may be waiting on
+(``Context::recvFromAny`` and ``Context::getPair`` in gloo's transport/tcp/context.cc).
 """
 
 import contextlib
@@ -88,10 +92,10 @@ class SparseLink(Link):
             raise PeerLost(peer)
         pair = self._pairs.get(peer) or self._connect_late(peer)
         start = pair.send if sending else pair.recv
-        return _torch.unprofiled(start, [tensor], int(peer > self.rank), tag)
+        return _torch.autograd.unprofiled(start, [tensor], int(peer > self.rank), tag)
 
     def _make_pair(self, store: dist.Store, peer: int) -> Any:
-        return _torch.gloo_pair(self._listener, store, int(self.rank > peer), self._timeout)
+        return _torch.groups.gloo_pair(self._listener, store, int(self.rank > peer), self._timeout)
 
     def _connect_late(self, peer: int) -> Any:
         mailbox = self._mailbox(peer)

@@ -1,7 +1,12 @@
-"""Serves tensors that all ranks change together, though not at the same moment."""
+"""Serves tensors that all ranks change together, though not at the same moment.
+
+A collective is no proof that a peer has got as far, as NCCL's do not stop the host. So a reader
+names the version that it is at, and the owner answers once it has got there.
+"""
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,17 +14,22 @@ from .channel import Channel
 from .rpc import Refusal
 
 
+class Lease:
+    """Held by all that may yet read the tensors."""
+
+
 class VersionedService:
-    """Answers only at the version that the asking rank is at.
-
-    A collective is no proof that a peer has got as far, as NCCL's do not stop the host.
-    """
-
     def __init__(self, name: str, what: str, read: Callable[..., Any]) -> None:
         self.name, self._what, self._read = name, what, read
+        self.lease: Lease | None = Lease()
         self._version = 0  # counts the changes
         self._condition = threading.Condition()
         self._torn = False
+
+    def when_unused(self, action: Callable[[], None]) -> None:
+        """Gives out no more leases, and runs the action when the last has gone."""
+        lease, self.lease = self.lease, None
+        weakref.finalize(lease, action).atexit = False
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -33,7 +43,7 @@ class VersionedService:
                 self._condition.notify_all()
 
     def ask(self, channel: Channel, owner: int, **question: Any) -> Any:
-        rank, seconds = channel.topology.sharing[owner], channel.monitor.timeout_seconds
+        rank, seconds = channel.topology.sharing[owner], channel.timeout_seconds
         fields = {"version": self._version, "seconds": seconds, **question}
         return channel.ask(rank, self.name, self._what, **fields)
 

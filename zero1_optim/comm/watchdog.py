@@ -66,7 +66,7 @@ class Watchdog:
     def abort_at_exit(self, backend: Any) -> None:
         """After a failure. If this does not return in time, the process is ended."""
         self._exit_by = time.monotonic() + _STUCK_SECONDS
-        _torch.abort(backend)
+        _torch.backends.abort(backend)
         self._synchronize()  # torch's destructors would wait for the user's collectives
         self.stop()
 
@@ -131,8 +131,10 @@ class Watchdog:
         See https://github.com/NVIDIA/nccl/issues/1013. Each gets a thread: ncclGroupStart would
         not reach them, since ``ProcessGroupNCCL::abort`` runs on a new thread of its own.
         """
-        backends = [*self._backends, *_torch.backends_on({d.type for d in self._devices})]
-        threads = [threading.Thread(target=_torch.abort, args=[b], daemon=True) for b in backends]
+        backends = [*self._backends, *_torch.groups.backends_on({d.type for d in self._devices})]
+        threads = [
+            threading.Thread(target=_torch.backends.abort, args=[b], daemon=True) for b in backends
+        ]
         deadline = time.monotonic() + _STUCK_SECONDS
         try:
             for thread in threads:

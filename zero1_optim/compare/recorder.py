@@ -66,7 +66,7 @@ class Recorder:
 
         torch.nn.utils.clip_grad_norm_ = torch.nn.utils.clip_grad.clip_grad_norm_ = clip_grad_norm_
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def step(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kw: Any) -> Any:
         params = listed(optimizer.param_groups)
         if optimizer not in self._progress:
@@ -115,7 +115,7 @@ class Recorder:
         """A sharded gradient knows its norm. GradScaler leaves some optimizers a ``scale``."""
         grads = locals_of([param.grad for param in params if param.grad is not None])
         grads = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-        norms = _on_host(_torch.foreach_norm(grads) if grads else [])
+        norms = _on_host(_torch.kernels.foreach_norm(grads) if grads else [])
         clipped, self._clipped = _on_host(self._clipped), []
         return torch.cat([norms / (1 if scale is None else float(scale)), clipped])
 
@@ -203,7 +203,7 @@ def _peak(params: list[Tensor]) -> tuple[int, str]:
 
 def _store_file() -> str | None:
     assert dist.group.WORLD is not None
-    store: Any = _torch.group_store(dist.group.WORLD)
+    store: Any = _torch.groups.group_store(dist.group.WORLD)
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return os.path.abspath(store.path) if type(store).__name__ == "FileStore" else None

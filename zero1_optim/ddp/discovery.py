@@ -1,58 +1,45 @@
-"""Finds the wrappers of an optimizer's parameters, and which of those are replicas.
+"""The wrappers of this process, and what they mean for some parameters.
 
-Wrappers that exist when the first optimizer is built are found among the process's modules. From
-then on, DDP reports each that is built and each forward pass.
+An optimizer asks about its parameters, by id(), and gets the answer of the wrappers that hold any
+of them. Each question costs a set comparison for each wrapper.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, nn
 
 from .. import _torch
-from .._registry import registry
-from ..layout import modules
-from .wrapper import Intent, Wrapper
+from .wrapper import Wrapper
+
+_wrappers = weakref.WeakKeyDictionary[nn.Module, Wrapper]()
+_made = 0
 
 
-def watch(
-    before_new: Callable[[nn.Module], None], before_forward: Callable[[Wrapper], None]
-) -> None:
-    """The first call takes effect, for the life of the process."""
-    if "ddp" in registry.watching:
-        return
-    registry.watching.add("ddp")
+def add(ddp: nn.Module, wrapper: Wrapper) -> None:
+    global _made
+    _wrappers[ddp] = wrapper
+    _made += 1
 
-    @_torch.never_compile
-    def notice(ddp: nn.Module) -> None:
-        if ddp not in registry.wrappers and hasattr(ddp, "reducer"):
-            before_new(ddp)
-            registry.wrappers[ddp] = Wrapper(ddp)
-            registry.wrappers_made += 1
-            for overwritten in list(registry.overwritten):
-                overwritten.note_wrapper()
 
-    @_torch.never_compile
-    def forward(ddp: nn.Module) -> None:
-        notice(ddp)  # gc.freeze() hides one from the search
-        if (wrapper := registry.wrappers.get(ddp)) is not None:
-            before_forward(wrapper)
+def wrapper_of(ddp: nn.Module) -> Wrapper | None:
+    return _wrappers.get(ddp)
 
-    _torch.on_ddp_reducer_made(notice)
-    _torch.on_ddp_forward(forward)
-    for module in modules.live_modules():
-        if isinstance(module, DistributedDataParallel) and "_modules" in vars(module):
-            notice(module)
+
+def wrappers_made() -> int:
+    return _made
 
 
 def wrappers(params: Iterable[int]) -> list[Wrapper]:
-    """The wrappers that hold any of these parameters, by id()."""
-    known = list(registry.wrappers.values())
+    known = list(_wrappers.values())
     return [wrapper for wrapper in known if wrapper.holds_any(params) and wrapper.ddp() is not None]
 
 
-def intents(params: Iterable[int]) -> list[tuple[Wrapper, Intent]]:
-    return [(wrapper, wrapper.intent(params)) for wrapper in wrappers(params)]
+def is_wrapped(params: Iterable[int]) -> bool:
+    return bool(wrappers(params))
+
+
+# Which parameters are replicas.
 
 
 def may_leave_out(params: set[int]) -> bool:
@@ -66,7 +53,7 @@ def replicas(params: Collection[int], ranks: Sequence[int]) -> set[int] | None:
     Beside wrapped ones, any other is each rank's own, as it is with the plain optimizer. If DDP
     ignores them all, and the optimizer has other ranks, the user has named the replicas.
     """
-    known = list(registry.wrappers.items())
+    known = list(_wrappers.items())
     if any(not any(key in w.inside or key in w.ignored for _, w in known) for key in params):
         for _, wrapper in known:
             wrapper.refresh()
@@ -75,3 +62,47 @@ def replicas(params: Collection[int], ranks: Sequence[int]) -> set[int] | None:
         return inside
     ignored = [wrapper.ignored for wrapper in found if set(wrapper.ranks) == set(ranks)]
     return set(params).difference(*ignored) if ignored else None
+
+
+def not_synced(params: list[Tensor]) -> list[Tensor]:
+    """Those that no wrapper has copied from the first rank, as a layer that was added to one."""
+    found = wrappers(set(map(id, params)))
+    covered = set[int]().union(*(wrapper.covered for wrapper in found))
+    inside = set[int]().union(*(wrapper.inside for wrapper in found))
+    return [p for p in params if id(p) not in (covered if p.requires_grad else inside)]
+
+
+def trains_locally(params: Iterable[int]) -> bool:
+    """As under post-local SGD, whose hook stops averaging."""
+    return any(_torch.ddp.trains_locally(wrapper.ddp()) for wrapper in wrappers(params))
+
+
+# Who averages them.
+
+
+def obstacle(params: Collection[int]) -> str | None:
+    """Why a wrapper must go on averaging them."""
+    averaging = (w for w in wrappers(params) if not w.covered.isdisjoint(params))
+    return next(filter(None, map(Wrapper.obstacle, averaging)), None)
+
+
+def listen(params: Iterable[int]) -> None:
+    """An optimizer has hooked them."""
+    for wrapper in wrappers(params):
+        wrapper.listen()
+
+
+def hand_back(params: Iterable[int]) -> None:
+    """An optimizer has let go of them."""
+    for wrapper in wrappers(params):
+        wrapper.hand_back()
+
+
+def note_step(params: Iterable[int]) -> None:
+    for wrapper in wrappers(params):
+        wrapper.note_step(params)
+
+
+def when_freed(params: Iterable[int], action: Callable[[], None]) -> None:
+    for wrapper in wrappers(params):
+        weakref.finalize(wrapper.ddp(), action).atexit = False

@@ -5,12 +5,12 @@ leaves some of them out, those were meant to differ, and come back. Until then, 
 step, the tensors that differed take host memory.
 """
 
+import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._registry import registry
 from ..layout.checksum import sample
 from .discovery import replicas
 
@@ -20,7 +20,7 @@ class OverwrittenWeights:
         self._ranks = ranks
         self._params: set[int] = set()  # all of the optimizer's, by id()
         self._kept: list[tuple[Tensor, Tensor, Tensor]] = []
-        registry.overwritten.add(self)
+        _all.add(self)
 
     def keep(self, params: list[Tensor], own: list[Tensor], among: Sequence[int]) -> None:
         """``params`` have just been given the first rank's values in place of their ``own``."""
@@ -32,7 +32,7 @@ class OverwrittenWeights:
     def forget(self) -> None:
         self._kept.clear()
 
-    def note_wrapper(self) -> None:
+    def restore_if_left_out(self) -> None:
         if self._kept and (shared := replicas(self._params, self._ranks)) is not None:
             for param, own, given in self._kept:
                 if id(param) not in shared and param.shape == own.shape:
@@ -40,3 +40,11 @@ class OverwrittenWeights:
                     if torch.equal(now, given.to(now.dtype)):  # else the loop has loaded others
                         param.data.copy_(own)
             self.forget()
+
+
+_all = weakref.WeakSet[OverwrittenWeights]()
+
+
+def note_wrapper() -> None:
+    for weights in list(_all):
+        weights.restore_if_left_out()

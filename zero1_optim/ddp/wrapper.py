@@ -10,14 +10,14 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from .. import _torch
-from .._registry import registry
+from ..comm.context import CommContext
 
 
 class Intent(enum.Enum):
@@ -30,10 +30,35 @@ class Intent(enum.Enum):
     TAKEN = enum.auto()  # it would have, but we do
 
 
+class Takeover(Protocol):
+    """What averages in the reducers' place: the optimizers of the process, taken together.
+
+    ``holds`` tells whether a wrapper has any of some parameters.
+    """
+
+    def offered(self, insisting: bool = False) -> set[int]:
+        """The parameters that it would average, or only those for which the user has asked that."""
+
+    def hears(self, holds: Callable[[Iterable[int]], bool]) -> bool:
+        """Whether it has hooks on any of a wrapper's parameters."""
+
+    def is_busy(self) -> bool:
+        """Whether a backward pass is running."""
+
+    def contexts_on_accelerators(
+        self, holds: Callable[[Iterable[int]], bool]
+    ) -> set[CommContext]: ...
+
+    def before_new_wrapper(self, params: set[int]) -> None: ...
+
+    def before_forward(self, syncs: bool) -> None: ...
+
+
 class Wrapper:
     """Its sets of parameters hold id()s."""
 
-    def __init__(self, ddp: nn.Module) -> None:
+    def __init__(self, ddp: nn.Module, takeover: Takeover) -> None:
+        self._takeover = takeover
         self.ddp: Callable[[], Any] = weakref.ref(ddp)
         self.announced: Intent | None = None  # by a forward pass, since the last backward pass
         self.inside_node: Any = None  # the autograd node that ran that forward pass, if one did
@@ -45,7 +70,7 @@ class Wrapper:
 
     def refresh(self) -> None:
         ddp = self.ddp()
-        self.ignored = frozenset(map(id, _torch.ddp_ignored_parameters(ddp)))
+        self.ignored = frozenset(map(id, _torch.ddp.ignored_parameters(ddp)))
         # Frozen ones too, and layers that were added since it was built.
         self.inside = frozenset(map(id, ddp.module.parameters())) - self.ignored
         self.ignored -= self.covered
@@ -53,7 +78,7 @@ class Wrapper:
     @cached_property
     def covered(self) -> frozenset[int]:
         """Those that DDP itself averages."""
-        return frozenset(map(id, _torch.ddp_parameters(self.ddp())))
+        return frozenset(map(id, _torch.ddp.parameters(self.ddp())))
 
     @cached_property
     def ranks(self) -> list[int]:
@@ -62,7 +87,11 @@ class Wrapper:
     @property
     def joining(self) -> bool:
         ddp = self.ddp()
-        return ddp is not None and _torch.join_config(ddp).enable
+        return ddp is not None and _torch.join.join_config(ddp).enable
+
+    @property
+    def finds_unused(self) -> bool:
+        return getattr(self.ddp(), "find_unused_parameters", True)
 
     @property
     def has_buckets(self) -> bool:
@@ -89,7 +118,7 @@ class Wrapper:
         waiting = self.announced in (Intent.DDP, Intent.TAKEN)
         if intent is not Intent.LOCAL:
             self._pending, self._graphs = self.covered, 1 + self._graphs * waiting
-            self.announced, self.inside_node = intent, _torch.running_node()
+            self.announced, self.inside_node = intent, _torch.autograd.running_node()
         elif not waiting:  # no_sync does not undo a forward pass
             self.announced = intent
 
@@ -104,8 +133,7 @@ class Wrapper:
         if self.intent(reached) not in (Intent.LOCAL, Intent.BARE):
             self._graphs = max(self._graphs, 1) - (not kept_graph)
             if not self._graphs:  # DDP waits for the rest, as of another head, unless it is unused
-                unused = getattr(self.ddp(), "find_unused_parameters", True)
-                self._pending = frozenset() if unused else self._pending - reached
+                self._pending = frozenset() if self.finds_unused else self._pending - reached
         self.own_passes += self.announced is Intent.DDP
         if self.announced is not Intent.LOCAL:
             self.announced = self.inside_node = None
@@ -119,16 +147,15 @@ class Wrapper:
 
     def obstacle(self) -> str | None:
         """Why DDP must keep averaging."""
-        offered = (averager.offered() for averager in registry.averagers)
-        if not self.covered <= set[int]().union(*offered):
+        if not self.covered <= self._takeover.offered():
             return "it also averages parameters that no such optimizer holds"
         if self._sparse:
             return "it has a layer with sparse gradients"
         if self.has_buckets and not self._found_customised:
-            self._found_customised = _torch.ddp_reduces_in_its_own_way(self.ddp())
+            self._found_customised = _torch.ddp.reduces_in_its_own_way(self.ddp())
         if self._found_customised:
             return "it has a communication hook, a static graph or a delayed reduction"
-        if _torch.compiled_autograd_is_on():
+        if _torch.compiler.compiled_autograd_is_on():
             return "compiled autograd is on"
         return "it is under Join" if self.joining else None
 
@@ -136,7 +163,7 @@ class Wrapper:
         """Who will average a forward pass. DDP has its buckets only if that is DDP."""
         obstacle = self.obstacle()
         # A pass that is averaging already cannot take on another wrapper's gradients.
-        busy = registry.backward is not None and self.announced is not Intent.TAKEN
+        busy = self._takeover.is_busy() and self.announced is not Intent.TAKEN
         if obstacle or busy or self.announced is Intent.DDP or len(self.ranks) == 1:
             if obstacle and not self._warned:
                 self._warn_if_asked(obstacle)
@@ -144,7 +171,7 @@ class Wrapper:
             return Intent.DDP
         if self.has_buckets:
             ddp = self.ddp()
-            _torch.ddp_remove_hooks(ddp.reducer.real)
+            _torch.ddp.remove_hooks(ddp.reducer.real)
             ddp.reducer.real = ddp.logger.real = None
             self.own_passes = 0
         return Intent.TAKEN
@@ -157,7 +184,7 @@ class Wrapper:
                 self.restore_buckets()
                 self.ddp().reducer.prepare_for_backward([p.view_as(p) for p in params])
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def restore_buckets(self) -> None:
         if self.has_buckets:
             return
@@ -168,7 +195,7 @@ class Wrapper:
             for param in trainable:  # as they were when DDP was built
                 param.requires_grad = id(param) in self.covered
             with torch.inference_mode(False), torch.enable_grad():
-                _torch.ddp_make_reducer(ddp)
+                _torch.ddp.make_reducer(ddp)
             reducer.real, logger.real = ddp.reducer, ddp.logger
         finally:
             ddp.reducer, ddp.logger = reducer, logger
@@ -182,8 +209,7 @@ class Wrapper:
         return any(table.sparse and id(table.weight) in self.covered for table in tables)
 
     def _warn_if_asked(self, obstacle: str) -> None:
-        asking = (a for a in registry.averagers if a.options.grad_sync != "auto")
-        if any(not self.covered.isdisjoint(averager.offered()) for averager in asking):
+        if not self.covered.isdisjoint(self._takeover.offered(insisting=True)):
             self._warned = True
             warnings.warn(
                 "DistributedDataParallel keeps averaging the gradients, despite grad_sync: "
@@ -198,28 +224,19 @@ class _Proxy:
     def __init__(self, wrapper: Wrapper, real: Any) -> None:
         self._wrapper, self.real = wrapper, real
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def prepare_for_backward(self, outputs: Any) -> None:
         self._wrapper.note_forward(intent := self._wrapper.choose())
         if intent is Intent.DDP:
             self.real.prepare_for_backward(outputs)
 
-    @_torch.never_compile_callback
+    @_torch.compiler.never_compile_callback
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        if self.real is None and name in _torch.DDP_BEFORE_FORWARD and not self._wrapper.joining:
+        if self.real is None and name in _torch.ddp.BEFORE_FORWARD and not self._wrapper.joining:
             return bool  # whose call says that nothing was done
-        if name == _torch.DDP_BEFORE_NEW_HOOK:
+        if name == _torch.ddp.BEFORE_NEW_HOOK:
             self._wrapper.stop_listening()  # until the next forward pass
         self._wrapper.restore_buckets()
         return getattr(self.real, name)
-
-
-def withheld(wrappers: list[tuple[Wrapper, Intent]]) -> set[int]:
-    """The parameters, by id(), that DDP averages itself in this pass, or leaves local."""
-    staying = (Intent.LOCAL, Intent.BARE)
-    local = set[int]().union(*(w.inside for w, intent in wrappers if intent in staying))
-    # A module that was wrapped anew may still be in its old wrapper.
-    local.difference_update(*(w.inside for w, i in wrappers if local and i not in staying))
-    return local.union(*(w.covered for w, intent in wrappers if intent is Intent.DDP))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ _SAME_MODEL = "build the same model on every rank, and pass its parameters in th
 
 def find_names(params: Parameters, modules: list[nn.Module]) -> list[str | None]:
     """Names the parameters, which tells two orders of equal shapes apart."""
-    children = {id(child) for module in modules for child in _torch.child_modules(module)}
+    children = {id(child) for module in modules for child in _torch.modules.child_modules(module)}
     models = []
     for module in modules:
         if id(module) not in children and "_parameters" in vars(module):
@@ -34,16 +34,18 @@ def find_names(params: Parameters, modules: list[nn.Module]) -> list[str | None]
     return [given or names.get(key) for given, key in zip(params.names, params.numbers)]
 
 
-def check_replicated(params: Parameters, modules: list[nn.Module], ranks: list[int]) -> None:
+def check_replicated(params: Parameters, modules: list[nn.Module], ranks: Sequence[int]) -> None:
     """Refuses parameters of which the process group's ranks hold different parts."""
-    modules = [module for module in modules if _torch.is_fsdp_module(module)]
+    modules = [module for module in modules if _torch.dtensors.is_fsdp_module(module)]
     for number, param in enumerate(params.tensors):
-        if _torch.is_sharded_by_fsdp(param, modules):
+        if _torch.dtensors.is_sharded_by_fsdp(param, modules):
             raise TypeError(
                 f"{params.label(number)} is sharded by FSDP, which shards its optimizer state too; "
                 "give it to a plain optimizer, or build the model without FSDP"
             )
-        mesh = param.device_mesh.mesh.flatten().tolist() if _torch.is_dtensor(param) else ()  # type: ignore[attr-defined]
+        mesh = (
+            param.device_mesh.mesh.flatten().tolist() if _torch.dtensors.is_dtensor(param) else ()
+        )  # type: ignore[attr-defined]
         if len(shared := set(ranks).intersection(mesh)) > 1:
             raise ValueError(
                 f"{params.label(number)} is a DTensor that is divided among {name_ranks(shared)}, "

@@ -15,7 +15,6 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from .._registry import registry
 from ..comm.thread_scheduling import batch_priority
 
 _log = logging.getLogger("zero1_optim")
@@ -39,7 +38,8 @@ class BackgroundSave(Future[None]):
             multiprocessing.util.Finalize(None, self._thread.join, exitpriority=20),
             multiprocessing.util.Finalize(None, _exit_if_failed, exitpriority=-1000),
         ]
-        registry.save = self
+        global _latest
+        _latest = self
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
@@ -83,11 +83,15 @@ class BackgroundSave(Future[None]):
             self.set_result(None)
 
 
+_latest: BackgroundSave | None = None  # until something has waited for it
+
+
 def wait_for_save() -> list[BackgroundSave]:
     """Waits for the background save, if there is one. Returns all whose failure is unreported."""
-    latest = registry.save
+    global _latest
+    latest = _latest
     failed = [save for save in (*latest._earlier, latest) if save._has_news()] if latest else []
-    registry.save = failed[-1] if failed else None
+    _latest = failed[-1] if failed else None
     for position, save in enumerate(failed):
         save._earlier = failed[:position]
     return failed
@@ -116,7 +120,7 @@ def _exit_if_failed() -> None:
 
 def after_save(action: Callable[[], None]) -> None:
     """Runs an action now, or when the background save ends. Safe to call from a finalizer."""
-    if (save := registry.save) is None:
+    if (save := _latest) is None:
         action()
     else:
         save.add_done_callback(lambda _: action())

@@ -12,8 +12,8 @@ from .engine import Engine
 
 @contextlib.contextmanager
 def full_state(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> Iterator[None]:
-    engine.handshake(Operation.FULL_STATE)
-    chosen = engine.run_on_all(Operation.FULL_STATE, lambda: _chosen(engine, params))
+    channel = engine.begin(Operation.FULL_STATE)
+    chosen = channel.run_on_all(lambda: _chosen(engine, params), Operation.FULL_STATE.value)
     if engine.local.updater is not None:
         engine.local.shard.exchange_metadata()
         engine.local.view.make_whole(chosen)
@@ -21,7 +21,7 @@ def full_state(engine: Engine, params: Tensor | Iterable[Tensor] | None) -> Iter
     try:
         yield
     finally:  # as with the plain optimizer, edits that were made before an exception stay
-        engine.handshake(Operation.FULL_STATE_END)
+        engine.begin(Operation.FULL_STATE_END)
         engine.fold(Operation.FULL_STATE_END)
 
 

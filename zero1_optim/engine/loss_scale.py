@@ -3,8 +3,10 @@
 Step hooks run then, and Accelerate and Trainer advance the scheduler. So we are called alike.
 """
 
-import sys
-import traceback
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,14 +15,28 @@ from .. import _torch
 from ..layout.dtensors import locals_of
 from ..layout.parameters import Parameters, listed
 
+_thread = threading.local()
+
+
+@functools.cache
+def watch_scalers() -> None:
+    _torch.optim.around_scaler_step(_in_scaler)
+
+
+@contextlib.contextmanager
+def _in_scaler() -> Iterator[None]:
+    _thread.in_scaler = True
+    try:
+        yield
+    finally:
+        _thread.in_scaler = False
+
 
 def handles_scale(unscales: bool, params: Parameters) -> bool:
     """Only GradScaler is told so. Lightning would refuse to clip, though we allow it."""
-    modules = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe()))
-    asker = next(name for name in modules if not name.startswith("zero1_optim."))
     # GradScaler should go on refusing fp16 gradients, which would underflow when unscaled.
     allowed = unscales and torch.float16 not in params.dtypes
-    return allowed and asker == torch.amp.GradScaler.__module__
+    return allowed and getattr(_thread, "in_scaler", False)
 
 
 def unscale(params: Parameters, told: dict[str, Any]) -> bool:
@@ -34,5 +50,7 @@ def unscale(params: Parameters, told: dict[str, Any]) -> bool:
         grads = [p.grad for p in tensors if p.grad is not None]
         with torch.no_grad():
             for device in {grad.device for grad in grads}:
-                _torch.foreach_div_([g for g in grads if g.device == device], scale.to(device))
+                _torch.kernels.foreach_div_(
+                    [g for g in grads if g.device == device], scale.to(device)
+                )
     return True

@@ -18,7 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
+from .._sections import section
 from ..comm.all_gather import Gather
+from ..comm.channel import Channel
 from ..comm.control import Operation
 from ..gradients.step_gradients import StepGradients
 from ..layout.parameters import listed
@@ -53,7 +55,7 @@ def _joint(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
             return _call(engine, name, plain, args, kw)
         return plain(optimizer, *args, **kw)
 
-    return _torch.never_compile(method)
+    return _torch.compiler.never_compile(method)
 
 
 def _call(
@@ -94,12 +96,16 @@ class _Touches(TorchFunctionMode):
 
 
 def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
-    engine.handshake(Operation.METHOD)
-    updater, channel, layout = engine.local.updater, engine.sharers, engine.layout
+    with section(_AWAITED):
+        return _run_on_shards(engine, engine.begin(Operation.METHOD), name, run)
+
+
+def _run_on_shards(engine: Engine, channel: Channel, name: str, run: Callable[[Any], Any]) -> Any:
+    updater, layout = engine.local.updater, engine.layout
     assert isinstance(updater, WholeShard)
     local = engine.local
     edits = local.stage()
-    if channel is not None and not channel.all_equal(name, _AWAITED):
+    if not channel.all_equal(name, _AWAITED):
         raise RuntimeError(
             f"this rank called {name}() while others called another method of the optimizer; "
             "call the same on all ranks"
@@ -123,26 +129,23 @@ def _jointly(engine: Engine, name: str, run: Callable[[Any], Any]) -> Any:
     stepped = [bool(local.shard.parts.get(param)) for param in layout.params.tensors]
     mine = [[*each, False, False] for each in (updater.live(), source.stepping, stepped)]
     mine[0][-2:] = local.view.active, bool(edits and edits.entries)
-    *updated, in_use, edited = _anywhere(engine, *mine)
+    *updated, in_use, edited = channel.anywhere(map(any, zip(*mine)), _AWAITED)
     if edited and (difference := local.difference(edits)):
         raise ValueError(difference)
     gather = Gather(layout, 2 * layout.bucket_bytes)
-    propagating_errors = (
-        channel.propagating_errors(_AWAITED) if channel else contextlib.nullcontext()
-    )
-    with propagating_errors, torch.inference_mode(False), torch.no_grad():
+    with channel.propagating_errors(_AWAITED), torch.inference_mode(False), torch.no_grad():
         with local.stepping(edits, in_use):
             updater.call(action, updated, source, gather)
             updater.group_values.synchronize([True] * len(updated))
         flags = [touches.any, outcome.wrote_gradients, outcome.value is not None]
-        touched, wrote_gradients, returned = _anywhere(engine, flags)
-        if touched and channel is not None:
-            gather.share_all(updated, channel.on)
+        touched, wrote_gradients, returned = channel.anywhere(flags, _AWAITED)
+        if touched:
+            channel.share_weights(gather, updated)
         gather.finish_all()
         if in_use:
             local.publish()
-    value = engine.run_on_all(Operation.METHOD, outcome.result)
-    partial = returned and channel is not None and not channel.all_equal(_show(value), _AWAITED)
+    value = channel.run_on_all(outcome.result, _AWAITED)
+    partial = returned and not channel.all_equal(_show(value), _AWAITED)
     if wrote_gradients or partial:
         raise RuntimeError(
             f"{name}() runs on each rank's shard, so it cannot "
@@ -164,16 +167,10 @@ class _Outcome:
 
 
 def _stamps(grads: list[Tensor | None]) -> list[tuple[int, int] | None]:
-    return [None if grad is None else (id(grad), _torch.version(grad)) for grad in grads]
+    return [None if grad is None else (id(grad), _torch.memory.version(grad)) for grad in grads]
 
 
 def _show(value: Any) -> Any:
     if isinstance(value, contextlib.AbstractContextManager):
         return None
     return value.cpu() if isinstance(value, Tensor) else value
-
-
-def _anywhere(engine: Engine, *flags: list[bool]) -> list[bool]:
-    """For each position, whether any of the lists has it set on any rank."""
-    mine = bytes(map(any, zip(*flags)))
-    return list(map(bool, engine.sharers.bitwise_or(mine, _AWAITED) if engine.sharers else mine))

@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .. import _torch
-from ..comm.channel import Channel
-from ..comm.control import Handshake, Operation, digest
+from ..comm.control import Handshake, Operation
+from ..comm.peer_channel import PeerChannel
 from ..comm.transport.native import back_on
 from ..gradients.step_gradients import StepGradients
-from ..layout.checksum import checksums, joined_bytes, sample
+from ..layout.checksum import checksums, digest, joined_bytes, sample
 from ..layout.parameters import Parameters
 from ..update.inner.inner_class import InnerClass
 from . import agreement
@@ -46,7 +46,7 @@ class Agreed(NamedTuple):
 
 
 class ReplicaCheck:
-    def __init__(self, params: Parameters, channel: Channel, inner_class: InnerClass) -> None:
+    def __init__(self, params: Parameters, channel: PeerChannel, inner_class: InnerClass) -> None:
         self._params, self._channel, self._inner_class = params, channel, inner_class
         self._versions = [-1] * len(params)
         self._written = b""  # what all ranks had written before the last step
@@ -69,7 +69,7 @@ class ReplicaCheck:
         for device in dict.fromkeys(self._params.devices) if norms else ():
             if here := [pair for pair in norms if self._params.devices[pair[0]] == device]:
                 self._started.append((device, *self._compare_on(device, here, [])))
-        self._versions = list(map(_torch.version, self._params.tensors))
+        self._versions = list(map(_torch.memory.version, self._params.tensors))
         self._steps += 1
 
     def forget_views(self) -> None:
@@ -97,7 +97,7 @@ class ReplicaCheck:
     def brief(self, gradients: StepGradients) -> tuple[Agreed, bytes]:
         """The digests, and a bit for each parameter that has been written since the last step."""
         params, written = self._params, b""
-        if (versions := list(map(_torch.version, params.tensors))) != self._versions:
+        if (versions := list(map(_torch.memory.version, params.tensors))) != self._versions:
             pairs = enumerate(zip(versions, self._versions))
             bits = sum({1 << number % _BITS for number, (now, then) in pairs if now != then})
             written = bits.to_bytes(-(-bits.bit_length() // 8), "little")
@@ -263,7 +263,9 @@ class ReplicaCheck:
             kinds[self._params.devices[number], self._params.dtypes[number]].append(number)
         for (_, dtype), alike in kinds.items():
             weights = [self._params.locals[number] for number in alike]
-            norms = _torch.foreach_norm(weights, 2, dtype=torch.promote_types(dtype, torch.float32))
+            norms = _torch.kernels.foreach_norm(
+                weights, 2, dtype=torch.promote_types(dtype, torch.float32)
+            )
             marks += zip(alike, torch.stack(norms).view(-1, 1))
         return marks
 

@@ -15,7 +15,8 @@ import numpy
 import torch
 
 from ..comm.channel import Channel
-from ..comm.control import Operation, digest
+from ..comm.control import Operation
+from ..layout.checksum import digest
 
 
 @contextlib.contextmanager

@@ -1,4 +1,13 @@
-"""One step: agree on the gradients, update the shard, and share it, a few buckets at a time."""
+"""One sharded step, in four phases.
+
+1. *Stage*: each rank finds what the loop has done to ``optimizer.state``.
+2. *Agree*: one handshake compares the ranks' gradients, rates and weights.
+3. *Update*: the class runs on the shard, a wave of buckets at a time, and each wave's all-gather
+   starts while the next is updated.
+4. *Gather*: wait for the weights, or leave them to arrive during the next forward pass.
+
+Nothing is changed before the third, so ranks that turn out to differ can go on unsharded.
+"""
 
 import contextlib
 import math
@@ -6,12 +15,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .. import _torch
-from .._registry import registry
+from .. import _torch, ddp
 from ..comm.all_gather import Gather
 from ..comm.control import Handshake, Operation
+from ..gradients import backward
 from ..gradients.averager import Averager, Unaveraged
-from ..gradients.round import Reducer
 from ..gradients.stand_in import all_unfetched
 from ..gradients.step_gradients import StepGradients
 from ..layout.parameters import Layout
@@ -20,11 +28,11 @@ from ..state.edits import Edits
 from ..state.local_state import LocalState
 from ..update.inner.inner_class import InnerClass
 from ..update.overlap.overlap import Overlap
-from . import agreement, join
+from . import agreement, uneven_inputs
 from .replicas import Agreed, ReplicaCheck
 from .rng import own_rng
 
-# Flags at the gate, beside those of `Unaveraged`.
+# Flags in the handshake, beside those of `Unaveraged`.
 _STATE_IN_USE = 4  # some rank's loop uses or holds optimizer.state
 _STATE_EDITED = 8
 _IN_BACKWARD = 16
@@ -87,64 +95,59 @@ def _in_backward(handshake: Handshake) -> str:
 
 
 class Stepper:
-    """The steps of one optimizer that has peers."""
+    """The steps of one optimizer that has peers, under one layout."""
 
-    def __init__(self, averager: Averager, local: LocalState, overlap: Overlap) -> None:
-        self.steps = 0
+    def __init__(self, averager: Averager, local: LocalState, overlap: Overlap, steps: int) -> None:
+        reducer = averager.reducer
+        assert reducer is not None
+        self.steps = steps
         self._averager, self._local, self._overlap = averager, local, overlap
-
-    def lay_out(self, reducer: Reducer) -> None:
         self._reducer, self._channel, self._layout = reducer, reducer.channel, reducer.store.layout
-        self._replicas = ReplicaCheck(self._layout.params, self._channel, self._local.inner_class)
-        self._overlap.lay_out(self._layout.params)
-
-    def settle(self) -> None:
-        """Ends what the last step has left under way."""
-        self._overlap.drain_pending_gathers()
-        if hasattr(self, "_replicas"):
-            self._replicas.collect()
+        self._replicas = ReplicaCheck(self._layout.params, self._channel, local.inner_class)
+        overlap.lay_out(self._layout.params)
 
     def step(self) -> str | None:
         """Takes the step, or changes nothing and returns why the ranks are no longer replicas."""
-        channel = self._channel
-        with channel.monitor.propagating_interrupts(Operation.STEP.value):
+        ddp.notify_join(self._channel)
+        with self._channel.monitor.propagating_interrupts(Operation.STEP.value):
             self._replicas.check_earlier_steps()
-            if _torch.running_task() != -1:
-                return self._meet_in_backward()
+            if _torch.autograd.running_task() != -1:
+                return self._refuse_in_backward()
             edits = self._local.stage(may_deactivate=True)
-            handshake, gradients = self._meet(edits)
-            while _wants_averaging(handshake):
-                with channel.propagating_errors(Operation.STEP.value):
-                    self._averager.finish_round()
-                handshake, gradients = self._meet(edits)
+            handshake, gradients = self._agree(edits)
             if handshake.followers:  # whose rates and weights may lag
-                self._check_under_join(handshake, gradients.stepping)
-                written = self._replicas.flagged(handshake.payload)
-                join.lead(channel, self._local, gradients, edits, written)
+                self._lead(handshake, gradients, edits)
             elif difference := self._difference(handshake, gradients, edits):
                 return difference
-            self._update(handshake, gradients, edits, self._choose_overlapped())
+            self._update_and_gather(handshake, gradients, edits, self._choose_overlapped())
         return None
 
     def follow(self, handshake: Handshake) -> None:
         """The same phases on a rank that has run out of inputs, under Join."""
         if _wants_averaging(handshake):
-            return self._averager.finish_round()
+            return backward.average_assigned(self._averager)
         self._check_under_join(handshake, None)
-        gradients, edits = join.follow(self._channel, self._local, self._source())
-        self._update(handshake, gradients, edits, set())
+        gradients, edits = uneven_inputs.follow(self._channel, self._local, self._source())
+        self._update_and_gather(handshake, gradients, edits, set())
 
-    def _choose_overlapped(self) -> set[int]:
-        if not self._overlap.is_on:
-            return set()
-        self._replicas.forget_views()
-        self._layout.flat_views.clear()
-        return self._overlap.choose()
+    def finish_last_step(self) -> None:
+        self._overlap.drain_pending_gathers()
+        self._replicas.collect()
+
+    # Agreeing.
+
+    def _agree(self, edits: Edits | None) -> tuple[Handshake, StepGradients]:
+        handshake, gradients = self._handshake(edits)
+        while _wants_averaging(handshake):
+            with self._channel.propagating_errors(Operation.STEP.value):
+                backward.average_assigned(self._averager)
+            handshake, gradients = self._handshake(edits)
+        return handshake, gradients
 
     def _source(self) -> StepGradients:
         return StepGradients(self._layout, self._reducer.store)
 
-    def _meet(self, edits: Edits | None) -> tuple[Handshake, StepGradients]:
+    def _handshake(self, edits: Edits | None) -> tuple[Handshake, StepGradients]:
         grads = [param.grad for param in self._layout.params.locals]
         flags = self._averager.unaveraged(grads) | _STATE_IN_USE * self._local.view.active
         flags |= _STATE_EDITED * bool(edits and edits.entries)
@@ -152,9 +155,8 @@ class Stepper:
         flags |= _WHOLE * bool(gradients.wholes)
         with torch.no_grad():
             digests, written = self._replicas.brief(gradients)
-        return channel.control.handshake(
-            Operation.STEP, channel.number, int(flags), digests, written
-        ), gradients
+        claim = Operation.STEP, channel.number, int(flags), digests
+        return channel.control.handshake(*claim, payload=written), gradients
 
     def _difference(
         self, handshake: Handshake, gradients: StepGradients, edits: Edits | None
@@ -166,14 +168,19 @@ class Stepper:
             found = self._replicas.difference(handshake, gradients, bool(unaveraged), bool(whole))
         return found or (self._local.difference(edits) if handshake.flags & _STATE_EDITED else None)
 
-    def _meet_in_backward(self) -> str:
+    def _refuse_in_backward(self) -> str:
         channel = self._channel
-        if registry.backward is not None:
-            registry.backward.await_peers(channel.context)  # meetings go in order
+        if (running := backward.current()) is not None:
+            running.await_peers(channel.context)  # handshakes go in order
         sharded = all_unfetched(param.grad for param in self._layout.params.locals)
         flags = _IN_BACKWARD | _TOO_LATE * any(g and g.unfinished for g in sharded)
-        self._averager.stepped_early = True
+        self._averager.stepped_in_pass = True
         return _in_backward(channel.control.handshake(Operation.STEP, channel.number, flags))
+
+    def _lead(self, handshake: Handshake, gradients: StepGradients, edits: Edits | None) -> None:
+        self._check_under_join(handshake, gradients.stepping)
+        written = self._replicas.flagged(handshake.payload)
+        uneven_inputs.lead(self._channel, self._local, gradients, edits, written)
 
     def _check_under_join(self, handshake: Handshake, stepping: list[bool] | None) -> None:
         if handshake.flags & (Unaveraged.LOCAL | _IN_BACKWARD):
@@ -185,29 +192,38 @@ class Stepper:
             params = self._layout.params
             raise RuntimeError(agreement.gradient_difference(self._channel, params, stepping))
 
-    def _update(
+    # Updating and gathering.
+
+    def _choose_overlapped(self) -> set[int]:
+        if not self._overlap.is_on:
+            return set()
+        self._replicas.forget_views()
+        self._layout.flat_views.clear()
+        return self._overlap.choose()
+
+    def _update_and_gather(
         self, handshake: Handshake, gradients: StepGradients, edits: Edits | None, overlap: set[int]
     ) -> None:
         layout, control = self._layout, self._channel.control
         gather = Gather(layout, math.inf if overlap else 2 * layout.bucket_bytes)
         with self._channel.propagating_errors(Operation.STEP.value), torch.no_grad():
             in_use = bool(handshake.flags & _STATE_IN_USE) or handshake.followers
-            with self._local.averages.stepping(gather), _torch.phase("update"):
-                with self._draws(), self._local.stepping(edits, in_use):
+            with self._local.averages.stepping(gather), _torch.autograd.phase("update"):
+                with self._own_rng(), self._local.stepping(edits, in_use):
                     self._update_and_send(gradients, gather, bool(overlap))
             _mark_written(layout, gradients.stepping, self._local.inner_class)
             self._replicas.note_step()
             if overlap:
                 self._overlap.leave_under_way(gather, overlap)
             else:
-                with _torch.phase("gather"):
+                with _torch.autograd.phase("gather"):
                     gather.finish_all()
             self._local.end_step(in_use)
         self.steps += 1
         control.steps = max(control.steps, self.steps)
         self._averager.note_step()
 
-    def _draws(self) -> contextlib.AbstractContextManager[None]:
+    def _own_rng(self) -> contextlib.AbstractContextManager[None]:
         inner_class = self._local.inner_class
         if inner_class.base is not None:  # torch's classes draw nothing
             return contextlib.nullcontext()

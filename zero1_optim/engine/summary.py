@@ -55,8 +55,10 @@ def summarise(engine: Engine) -> str:
 
 
 def _partition(engine: Engine) -> str:
-    by_elements = [str(index) for index, cut in enumerate(engine.partition.by_elements) if cut]
-    if len(by_elements) == len(engine.partition.by_elements):
+    by_elements = [
+        str(index) for index, cut in enumerate(engine.planner.partition.by_elements) if cut
+    ]
+    if len(by_elements) == len(engine.planner.partition.by_elements):
         return "elements"
     return f"elements in group {', '.join(by_elements)}, else tensors" if by_elements else "tensors"
 

@@ -1,150 +1,130 @@
-"""One backward pass of this process, across all of its optimizers.
+"""The one owner of a backward pass, across all optimizers of the process.
 
-Ranks may reach their optimizers in different orders, or miss one altogether. So a team meets once
-when the pass begins and once when it ends, and then finishes its optimizers in a fixed order.
+Ranks may reach their optimizers in different orders, or miss one altogether. So the ranks of a
+context shake hands once when the pass begins and once when it ends, and then finish its optimizers
+in a fixed order. A pass goes through these methods:
 
-The phases of a pass:
-
-1. `BackwardPass.announce`, from an optimizer's first hook: enter the gate, and start its round.
+1. `BackwardPass.admit`, from an optimizer's first hook: open its round, and start the handshake.
 2. `Round.arrive`, from each hook: send the buckets that have become complete.
-3. `BackwardPass._backward_done`, when autograd has finished: see that all ranks began this pass.
-4. `BackwardPass._ddp_done`, after DDP's own callback: send the rest, agree on which gradients exist,
-   and put the averages in ``p.grad``.
-5. `BackwardPass._end`, which `BackwardPass.settle` calls for a pass that raised.
+3. `BackwardPass._autograd_done`: see that all ranks began this pass.
+4. `BackwardPass._ddp_done`, after DDP's own callback: send the rest, agree on which gradients
+   exist, and put the averages in ``p.grad``.
 
-Ranks whose pass raises have sent different numbers of buckets. On an accelerator, one that got
-further is stuck until the others have sent as many, so all send zeros for the rest before the loop
-sees the error. Whatever the loop does next, a collective too, then comes after those on all ranks.
+Note [A pass that raises]
+    Autograd then drops our callback without calling it, which is how `recover` knows. Ranks have
+    sent different numbers of buckets. On an accelerator, one that got further is stuck until the
+    others have sent as many, so all send zeros for the rest before the loop sees the error.
+    Whatever the loop does next, a collective too, then comes after those on all ranks.
 """
 
 import contextlib
+import enum
 import functools
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from .. import _torch
-from .._registry import registry
+from .. import _torch, ddp
 from ..comm.context import CommContext, in_order
-from ..comm.control import PAYLOAD_BYTES, SLOTS, Handshake, Operation, PendingHandshake, digest
-from .round import Reducer, Round, finish
-from .schedule import EagerSchedule, OrderedSchedule, Schedule
+from ..comm.control import PAYLOAD_BYTES, SLOTS, Handshake, Operation, PendingHandshake
+from ..layout.checksum import digest
+from . import claims
+from .averager import Averager, Origin, averagers_of, lock
+from .participant import Participant
+from .reducer import Reducer
+from .round import Round, Schedule, finish
+from .schedule import EagerSchedule, OrderedSchedule
+from .stand_in import make_plain
 
 _RELEASE_SECONDS = 1.0  # for autograd's thread to drop a pass that has raised
 
 
-class Participant(Protocol):
-    round: Round | None
-    touched: set[int]
-
-    def reached_wrappers(self) -> list[Any]: ...
-
-    def note_undefined(self) -> None: ...
-
-    def backward_ended(self) -> None: ...
+class Phase(enum.Enum):
+    RUNNING = enum.auto()  # hooks fire, and buckets leave
+    FINISHING = enum.auto()  # autograd is done; DDP's callback runs, and then ours
+    RAISED = enum.auto()  # it is over here, but peers may be waiting for its buckets
+    ENDED = enum.auto()
 
 
 class BackwardPass:
     def __init__(self) -> None:
-        self.participants: list[Participant] = []
-        self._members: dict[CommContext, dict[int, Participant]] = {}
+        self.phase = Phase.RUNNING
+        self.participants: dict[Averager, Participant] = {}
+        self._announced: dict[CommContext, dict[int, Participant]] = {}
         self._pending: dict[CommContext, PendingHandshake] = {}
         self._handshakes: dict[CommContext, Handshake] = {}
-        self._turns: dict[CommContext, OrderedSchedule] = {}
+        self._schedules: dict[CommContext, OrderedSchedule] = {}
         self._keeps_graph = False  # known once autograd has finished
-        self._queue(self._backward_done)
+        self._queue(self._autograd_done)
 
-    @classmethod
-    def running(cls) -> "BackwardPass":
-        cls.settle()
-        if registry.backward is None:
-            registry.backward = cls()
-        return registry.backward
+    # 1. An optimizer's first hook.
 
-    @classmethod
-    def settle(cls, hurried: bool = False) -> None:
-        """Clears away a pass that raised: autograd has dropped its callback without calling it.
-
-        If ``hurried``, what cannot be sent now is left for the next call.
-        """
-        backward = registry.backward
-        if backward is not None and backward.callback() is None:
-            registry.unsent.update(
-                (context, (backward, t)) for context, t in backward._turns.items()
+    def admit(self, participant: Participant, first: Tensor) -> None:
+        """Finds out who averages its gradients. ``first`` is the parameter that was reached."""
+        averager = participant.averager
+        self.participants[averager] = participant
+        if averager.reducer is None and not averager.no_sync:
+            averager.owner.prepare()
+        intents = participant.intents = averager.intents()
+        if (ours := averager.to_average(intents)) and _torch.compiler.in_compiled_autograd():
+            raise RuntimeError(
+                "compiled autograd does not tell when backward ends, so ShardedOptimizer cannot "
+                "average the gradients. Switch off torch._dynamo.config.compiled_autograd, or let "
+                'DistributedDataParallel average them and pass grad_sync="external"'
             )
-            backward._end()
-        for context in in_order(registry.unsent) if registry.unsent else ():
-            backward, turn = registry.unsent.pop(context)
-            if context.monitor.failure is None and not backward._send_zeros(context, turn, hurried):
-                registry.unsent[context] = backward, turn
+        sharded = ours - intents.may_be_written()
+        make_plain([param for key, param in averager.hooks.params.items() if key not in sharded])
+        if not (ours or intents.averaged_by_ddp()):
+            return
+        if not ours and averager.reducer and not _any_averages(averager.reducer.channel.context):
+            # DDP averages all, and a rank that misses our parameters would come to no handshake.
+            return participant.check_ranks()
+        averager.owner.prepare()
+        if (reducer := averager.reducer) is not None:
+            participant.check_ranks()
+            ddp.notify_join(reducer.channel, self)
+            participant.open_round()
+            self._announce(reducer, participant, averager.params.numbers.get(id(first), -1))
 
-    def _send_zeros(self, context: CommContext, turn: OrderedSchedule, hurried: bool) -> bool:
-        self.await_peers(context, may_give_up=hurried)
-        if context in self._pending:
-            return False
-        with context.monitor.propagating_errors("a backward pass"):
-            try:
-                turn.abandon(functools.partial(_broken_round, context))
-            except torch.OutOfMemoryError:  # the loop has not yet let go of its graph
-                if not hurried:
-                    raise
-                return False
-        return True
-
-    def announce(
-        self, context: CommContext, number: int, participant: Participant, first: int
-    ) -> None:
-        """Tells the team, without waiting, that this pass averages gradients, and starts the round.
-
-        ``first`` is the number of the parameter that the pass reached first.
-        """
-        round_, none_carries = participant.round, None
-        if context not in self._members:
-            pending = self._enter(context, number, round_, first)
+    def _announce(self, reducer: Reducer, participant: Participant, first: int) -> None:
+        """Tells the peers, without waiting, that this pass averages, and starts the round."""
+        context, round_, none_carries = reducer.channel.context, participant.round, None
+        if context not in self._announced:
+            pending = self._start_handshake(context, reducer.number, round_, first)
             if round_ is not None and not round_.carries:
                 none_carries = pending.is_uneventful
-        self._members.setdefault(context, {})[number] = participant
+        self._announced.setdefault(context, {})[reducer.number] = participant
         if round_ is not None:
-            schedule: Schedule = self._turns[context]
+            schedule: Schedule = self._schedules[context]
             if not round_.layout.traits.ordered:
                 schedule = EagerSchedule(functools.partial(self.await_peers, context, True))
             round_.start(schedule, none_carries)
 
-    def make_way(self) -> None:
-        """A forward pass runs inside this pass, as for a cached loss, and may be averaged."""
-        with registry.backward_lock:
-            if not self._members:
-                self._end()
-
-    def reached_wrappers(self) -> set[Any]:
-        """The DDP wrappers whose parameters this pass has reached."""
-        return {wrapper for each in self.participants for wrapper, _ in each.reached_wrappers()}
-
-    def _enter(
+    def _start_handshake(
         self, context: CommContext, number: int, round_: Round | None, first: int
     ) -> PendingHandshake:
-        """The meeting shows whether the first round carries nothing, and the graphs are equal."""
+        """It shows whether the first round carries nothing, and whether the graphs are equal."""
         expected, graph = [], []
-        for other, member in sorted(context.members.copy().items()):
-            reducer, reached = member.averager.forecast()
-            if reducer is not None and (any(reached) or other == number):
-                expected.append(reducer)
+        for other, averager in averagers_of(context).items():
+            reached = averager.forecast()
+            if averager.reducer and reached and (any(reached) or other == number):
+                expected.append(averager.reducer)
                 graph.append((other, reached))
-        self._turns[context] = OrderedSchedule(
-            expected, functools.partial(self._same_graphs, context)
+        same_graphs = functools.partial(self._same_graphs, context)
+        self._schedules[context] = OrderedSchedule(expected, same_graphs)
+        eventful, digests = (
+            round_ is None or round_.carries,
+            (number, digest((number, first, graph))),
         )
-        eventful = round_ is None or round_.carries
-        digests = number, digest((number, first, graph))
-        self._pending[context] = context.control.start_handshake(
-            Operation.BACKWARD, 0, eventful, digests
-        )
-        return self._pending[context]
+        pending = context.control.start_handshake(Operation.BACKWARD, 0, eventful, digests)
+        self._pending[context] = pending
+        return pending
 
-    def _same_graphs(self, context: CommContext) -> bool:
-        return self.await_peers(context, True) and self._handshakes[context].agreed[1]
+    # 2. While it runs.
 
     def await_peers(self, context: CommContext, may_give_up: bool = False) -> bool:
         """Waits until all ranks have begun this pass. Returns whether all will send as we do."""
@@ -158,119 +138,202 @@ class BackwardPass:
             self._handshakes[context] = handshake
         return context in self._handshakes and not self._handshakes[context].followers
 
+    def _same_graphs(self, context: CommContext) -> bool:
+        return self.await_peers(context, True) and self._handshakes[context].agreed[1]
+
+    def make_way(self) -> None:
+        """A forward pass runs inside this pass, as for a cached loss, and may be averaged."""
+        with lock:
+            if not self._announced:
+                self._end(Phase.ENDED)
+
+    def _reached_wrappers(self) -> ddp.Intents:
+        return ddp.Intents.merged(each.reached() for each in self.participants.values())
+
+    # 3. When autograd has finished.
+
     def _queue(self, method: Callable[[], None]) -> None:
         self.callback = weakref.ref(method)
-        _torch.queue_callback(method)
+        _torch.autograd.queue_callback(method)
 
-    @_torch.never_compile_callback
-    def _backward_done(self) -> None:
-        if registry.backward is not self:
+    @_torch.compiler.never_compile_callback
+    def _autograd_done(self) -> None:
+        if self.phase is not Phase.RUNNING:
             return
-        node = _torch.running_node()
-        if node is not None and self._members:  # a pass inside another has ended
-            # A reentrant checkpoint's is a part of the outer one, unless it ran the wrapper itself.
-            if not any(wrapper.inside_node is node for wrapper in self.reached_wrappers()):
-                return self._resume_after(node)
-        self._keeps_graph = _torch.keeps_graph()
-        with registry.backward_lock, self._ending():
-            for participant in self.participants:
-                participant.note_undefined()
-            for context in in_order(
-                self._members
-            ):  # before DDP waits for a rank that may never come
+        node = _torch.autograd.running_node()
+        # A reentrant checkpoint's pass is a part of the outer one, unless it ran the wrapper itself.
+        if node is not None and self._announced and not self._reached_wrappers().ran_inside(node):
+            return self._resume_after(node)
+        self.phase, self._keeps_graph = Phase.FINISHING, _torch.autograd.keeps_graph()
+        with lock, self._ending_on_error():
+            for participant in self.participants.values():
+                participant.fill_undefined()
+            for context in in_order(self._announced):  # before DDP waits for one that never comes
                 self.await_peers(context)
             self._queue(self._ddp_done)  # a callback queued now runs after DDP's own
 
     def _resume_after(self, node: Any) -> None:
-        @_torch.never_compile_callback
+        @_torch.compiler.never_compile_callback
         def resume(*gradients: Any) -> None:
             handle.remove()
-            if registry.backward is self:
-                self._queue(self._backward_done)
+            if self.phase is Phase.RUNNING:
+                self._queue(self._autograd_done)
 
         self.callback = weakref.ref(resume)
         handle = node.register_hook(resume)
 
-    @_torch.never_compile_callback
-    def _ddp_done(self) -> None:
-        with registry.backward_lock, self._ending(), _torch.phase("finish_backward"):
-            for context in in_order(self._members):
-                with context.monitor.propagating_errors(Operation.BACKWARD_END.value):
-                    self._finish_team(context)
-            self._end()
+    # 4. When DDP has finished.
 
-    def _finish_team(self, context: CommContext) -> None:
-        members = sorted(self._members[context].items())
-        rounds = {number: member.round for number, member in members if member.round is not None}
+    @_torch.compiler.never_compile_callback
+    def _ddp_done(self) -> None:
+        with lock, self._ending_on_error(), _torch.autograd.phase("finish_backward"):
+            for context in in_order(self._announced):
+                with context.monitor.propagating_errors(Operation.BACKWARD_END.value):
+                    self._finish(context)
+            self._end(Phase.ENDED)
+
+    def _finish(self, context: CommContext) -> None:
+        announced = sorted(self._announced[context].items())
+        rounds = {number: each.round for number, each in announced if each.round is not None}
         for round_ in rounds.values():
             round_.schedule.flush(round_)
         # Where all ranks have the same rounds, as they usually do, the reports ride along.
         reports = b"".join(round_.report() for round_ in rounds.values())
         payload = reports if len(reports) <= PAYLOAD_BYTES else b""
-        everyone = context.members.copy()
-        behind = [n for n, other in everyone.items() if other.averager.is_left_behind(self)]
+        everyone, reached = averagers_of(context), self._reached_wrappers()
+        behind = [n for n, averager in everyone.items() if averager.is_left_behind(reached)]
         flags = sum({1 << number % SLOTS for number in (*rounds, *behind)})
-        flags |= sum(
-            {1 << SLOTS + n % SLOTS for n, m in everyone.items() if not m.averager.dropped}
-        )
-        handshake = context.control.handshake(
-            Operation.BACKWARD_END, 0, flags, (digest([[*rounds], behind]),), payload
-        )
-        for number, member in everyone.items():
+        flags |= sum({1 << SLOTS + n % SLOTS for n, each in everyone.items() if not each.dropped})
+        digests = (digest([[*rounds], behind]),)
+        handshake = context.control.handshake(Operation.BACKWARD_END, 0, flags, digests, payload)
+        for number, averager in everyone.items():
             if not (handshake.flags >> SLOTS + number % SLOTS & 1 or handshake.followers):
-                member.averager.dropped_everywhere = True
+                averager.dropped_everywhere = True
         if payload and handshake.agreed[0] and not (behind or handshake.followers):
-            _finish([context.members[number] for number in rounds], handshake.payload)
+            _finish_rounds([everyone[number] for number in rounds], handshake.payload)
         else:
-            finish_rounds(context, handshake)
+            finish_flagged_rounds(context, handshake)
 
     @contextlib.contextmanager
-    def _ending(self) -> Any:
+    def _ending_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:  # its traceback would keep the callback alive
-            self._end()
+            self._end(Phase.ENDED)
             raise
 
-    def _end(self) -> None:
-        registry.backward = None
-        touched = set[int]().union(*(each.touched for each in self.participants))
-        for wrapper in self.reached_wrappers():
-            wrapper.backward_ended(touched, self._keeps_graph)
-        for participant in self.participants:
-            participant.backward_ended()
+    def _end(self, phase: Phase) -> None:
+        self.phase, participants = phase, list(self.participants.values())
+        touched = set[int]().union(*(each.touched for each in participants))
+        self._reached_wrappers().end(touched, self._keeps_graph)
         self.participants.clear()
-        self._members.clear()
-        self._turns.clear()
+        self._announced.clear()
+        if phase is Phase.ENDED:
+            self._schedules.clear()
+        for participant in participants:
+            participant.end()
+        claims.sweep()
+
+    # See Note [A pass that raises].
+
+    def recover(self, hurried: bool) -> None:
+        if self.phase in (Phase.RUNNING, Phase.FINISHING) and self.callback() is None:
+            self._end(Phase.RAISED)
+        if self.phase is Phase.RAISED:
+            for context in in_order(self._schedules):
+                schedule = self._schedules.pop(context)
+                if not (context.monitor.failure or self._send_zeros(context, schedule, hurried)):
+                    self._schedules[context] = schedule
+            if not self._schedules:
+                self.phase = Phase.ENDED
+
+    def _send_zeros(self, context: CommContext, schedule: OrderedSchedule, hurried: bool) -> bool:
+        self.await_peers(context, may_give_up=hurried)
+        if context in self._pending:
+            return False
+        with context.monitor.propagating_errors("a backward pass"):
+            try:
+                schedule.abandon(lambda it: averagers_of(context)[it.number].broken_round())
+            except torch.OutOfMemoryError:  # the loop has not yet let go of its graph
+                if not hurried:
+                    raise
+                return False
+        return True
 
 
-def watch_for_errors() -> None:
-    if "backward" not in registry.watching:
-        registry.watching.add("backward")
-        _torch.on_backward_error(_after_error)
+_latest: BackwardPass | None = None
 
 
-@_torch.never_compile
-def _after_error() -> None:
-    backward = registry.backward
-    if backward is None or not backward._turns or _torch.running_task() != -1:
+def current() -> BackwardPass | None:
+    """The pass that is running, or that has raised since the last `recover`."""
+    return _latest if _latest and _latest.phase in (Phase.RUNNING, Phase.FINISHING) else None
+
+
+def running() -> BackwardPass:
+    """For a hook, which may be the first of its pass."""
+    global _latest
+    recover()
+    _latest = current() or BackwardPass()
+    return _latest
+
+
+def recover(hurried: bool = False) -> None:
+    """Clears away a pass that raised. If ``hurried``, what cannot be sent now is left for later."""
+    if _latest is not None and _latest.phase is not Phase.ENDED:
+        _latest.recover(hurried)
+
+
+@_torch.compiler.never_compile
+def recover_before_raising() -> None:
+    """Called when ``backward()`` is about to raise."""
+    if (backward := current()) is None or _torch.autograd.running_task() != -1:
         return
-    deadline = time.monotonic() + _RELEASE_SECONDS
-    while backward.callback() is not None and time.monotonic() < deadline:
-        time.sleep(0.001)
-    # The loop's own error comes first. The monitor keeps ours, for the next joint operation.
-    with contextlib.suppress(RuntimeError):
-        BackwardPass.settle(hurried=True)
+    if backward._schedules:
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while backward.callback() is not None and time.monotonic() < deadline:
+            time.sleep(0.001)
+        # The loop's own error comes first. The monitor keeps ours, for the next joint operation.
+        with contextlib.suppress(RuntimeError):
+            recover(hurried=True)
 
 
-def _broken_round(context: CommContext, reducer: Reducer) -> Round:
-    return context.members[reducer.number].averager.broken_round()
+def is_averaging(averager: Averager) -> bool:
+    """Whether the current pass has a round of that optimizer."""
+    participant = _participant_of(averager)
+    return participant is not None and participant.round is not None
 
 
-def finish_rounds(context: CommContext, handshake: Handshake) -> None:
-    _finish(context.flagged(handshake.flags), None)
+def average_assigned(averager: Averager) -> None:
+    """Averages outside a backward pass. All ranks call this together."""
+    # DDP would not scale these for ranks that have joined.
+    _finish_rounds([averager], None, divide_by_active=True)
 
 
-def _finish(members: list[Any], reports: bytes | None) -> None:
-    with contextlib.ExitStack() as stack:
-        finish([stack.enter_context(member.averager.ending_round()) for member in members], reports)
+def finish_flagged_rounds(context: CommContext, handshake: Handshake) -> None:
+    everyone = averagers_of(context)
+    _finish_rounds([everyone[number] for number in context.flagged(handshake.flags)], None)
+
+
+def _finish_rounds(
+    averagers: list[Averager], reports: bytes | None, divide_by_active: bool = False
+) -> None:
+    participants, rounds = list(map(_participant_of, averagers)), []
+    for averager, participant in zip(averagers, participants):
+        round_ = participant.take_round() if participant else None
+        rounds.append(round_ := round_ or averager.open_missed_round(current() is not None))
+        round_.is_last = averager.dropped_everywhere
+        round_.divide_by_all &= not divide_by_active
+    finish(rounds, reports)
+    for averager, participant, round_ in zip(averagers, participants, rounds):
+        if participant is not None:
+            participant.note_averaged()
+        averager.note(map(id, map(round_.params.tensors.__getitem__, round_.ours)), Origin.AVERAGED)
+
+
+def _participant_of(averager: Averager) -> Participant | None:
+    return _latest.participants.get(averager) if _latest else None
+
+
+def _any_averages(context: CommContext) -> bool:
+    everyone = averagers_of(context).values()
+    return ddp.is_joining(context) or any(each.to_average(each.intents()) for each in everyone)

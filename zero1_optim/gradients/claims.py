@@ -4,61 +4,50 @@ That changes only at points which all ranks share, never when a garbage collecto
 """
 
 import gc
-import weakref
-from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import _torch
-from .._registry import registry
-from ..ddp import discovery
-from .forward import before_forward
+from .. import _torch, ddp
+from .averager import Averager, hooked, lock
 from .stand_in import make_plain
 
-if TYPE_CHECKING:
-    from .averager import Averager
+_collection_is_due = False  # a new optimizer may have replaced an old one
 
 
-def watch_ddp() -> None:
-    discovery.watch(_before_new_wrapper, before_forward)
-
-
-def claim(averager: "Averager") -> None:
+def claim(averager: Averager) -> None:
     """Takes over the hooks of all its optimizer's parameters."""
     params, hooks = averager.params, averager.hooks
-    if averager in registry.averagers and hooks.params.keys() == params.numbers.keys():
+    if averager in hooked and hooks.params.keys() == params.numbers.keys():
         return
-    with registry.backward_lock:
-        if averager not in registry.averagers:
-            registry.averagers.append(averager)
+    with lock:
+        if averager not in hooked:
+            hooked.append(averager)
         for key in hooks.params.keys() - params.numbers.keys():
             hooks.remove(key)
         claim_more(averager, params.tensors)
     sweep()
 
 
-def claim_more(averager: "Averager", params: list[Tensor]) -> None:
-    with registry.backward_lock:
+def claim_more(averager: Averager, params: list[Tensor]) -> None:
+    with lock:
         new = [p for p in params if id(p) not in averager.hooks.params]
         make_plain(new)
         for param in new:
-            holders = [
-                other for other in list(registry.averagers) if id(param) in other.hooks.params
-            ]
+            holders = [other for other in list(hooked) if id(param) in other.hooks.params]
             if holders:
                 _hand_over(param, holders[0], averager)
             else:
                 averager.hooks.add(param)
-        for wrapper in discovery.wrappers(set(map(id, new))):
-            wrapper.listen()
+        ddp.listen(set(map(id, new)))
 
 
-def make_way(averager: "Averager") -> None:
+def make_way(averager: Averager) -> None:
     """Before a new optimizer claims: one that it replaces must be gone on all ranks or on none."""
-    registry.collection_is_due |= bool(registry.averagers)
+    global _collection_is_due
+    _collection_is_due |= bool(hooked)
     numbers = averager.params.numbers.keys()
     # One that loses all of its hooks to the new one does no harm meanwhile.
-    held = [other.hooks.params.keys() for other in registry.averagers]
+    held = [other.hooks.params.keys() for other in hooked]
     if any(not (keys <= numbers or keys.isdisjoint(numbers)) for keys in held):
         collect_garbage_optimizers()
 
@@ -68,80 +57,77 @@ def collect_garbage_optimizers() -> None:
 
     A collection is slow, so one serves all the optimizers built since the last.
     """
-    due, registry.collection_is_due = registry.collection_is_due, False
-    connected = (a for a in registry.averagers if a.reducer is not None)
-    if due and any(a.hooks.params and not discovery.wrappers(a.hooks.params) for a in connected):
+    global _collection_is_due
+    due, _collection_is_due = _collection_is_due, False
+    connected = (a for a in hooked if a.reducer is not None)
+    if due and any(a.hooks.params and not ddp.is_wrapped(a.hooks.params) for a in connected):
         gc.collect()
 
 
-def _before_new_wrapper(ddp: nn.Module) -> None:
-    keys = set(map(id, ddp.parameters()))
-    if any(not keys.isdisjoint(averager.hooks.params) for averager in registry.averagers):
-        registry.collection_is_due = True
+def make_way_for_wrapper(params: set[int]) -> None:
+    global _collection_is_due
+    if any(not params.isdisjoint(averager.hooks.params) for averager in hooked):
+        _collection_is_due = True
         collect_garbage_optimizers()
 
 
-def detach(averager: "Averager") -> None:
-    if averager not in registry.averagers:  # a finalizer must not wait for the lock
+def detach(averager: Averager) -> None:
+    if averager not in hooked:  # a finalizer must not wait for the lock
         return
-    with registry.backward_lock:
-        registry.averagers.remove(averager)
-        wrappers = discovery.wrappers(averager.hooks.params)
-        for key, param in list(averager.hooks.params.items()):
-            heirs = [other for other in registry.averagers if key in other.params.numbers]
+    with lock:
+        hooked.remove(averager)
+        params = dict(averager.hooks.params)
+        for key, param in params.items():
+            heirs = [other for other in hooked if key in other.params.numbers]
             if heirs:
                 _hand_over(param, averager, heirs[-1])
             else:
                 averager.hooks.remove(key)
-        for wrapper in wrappers:
-            wrapper.hand_back()
+        ddp.hand_back(params)
 
 
-@_torch.never_compile_callback
-def drop(averager: "Averager") -> None:
+@_torch.compiler.never_compile_callback
+def drop(averager: Averager) -> None:
     """Its optimizer is garbage. Safe to call from a finalizer."""
     averager.dropped = True
     averager.owner.let_go()
-    if averager in registry.averagers:
-        for wrapper in discovery.wrappers(averager.hooks.params):
-            weakref.finalize(wrapper.ddp(), sweep).atexit = False
+    if averager in hooked:
+        ddp.when_freed(averager.hooks.params, sweep)
         sweep()
     else:
         averager.owner.retire(keep_gradients=True)
 
 
-@_torch.never_compile_callback
+@_torch.compiler.never_compile_callback
 def sweep() -> None:
     """Ends the averaging of optimizers that are dropped or unsharded, once nothing needs it."""
-    averagers, lock = registry.averagers, registry.backward_lock
     # A finalizer may run on a worker that the lock's holder is waiting for.
-    if any(a.dropped or a.resigned for a in averagers) and lock.acquire(blocking=False):
+    if any(a.dropped or a.resigned for a in hooked) and lock.acquire(blocking=False):
         try:
-            for averager in list(averagers):
-                if averager.dropped and averager in averagers and not _needed(averager):
+            for averager in list(hooked):
+                if averager.dropped and averager in hooked and not _needed(averager):
                     averager.owner.retire(keep_gradients=True)
-                elif averager.resigned and averager.backward is None and not averager.stepped_early:
+                elif averager.resigned and not (averager.in_pass or averager.stepped_in_pass):
                     detach(averager)
         finally:
             lock.release()
 
 
-def _needed(averager: "Averager") -> bool:
+def _needed(averager: Averager) -> bool:
     """Whether a dropped optimizer must go on averaging.
 
     Ranks collect it at different times. So it stands in for a wrapper until the end of a backward
     pass has shown that all have, and for another optimizer until that one steps.
     """
     keys, waiting = averager.hooks.params, averager.reducer and not averager.dropped_everywhere
-    if averager.backward is not None or (waiting and discovery.wrappers(keys)):
+    if averager.in_pass or (waiting and ddp.is_wrapped(keys)):
         return True
     return any(
-        not other.dropped and not other.params.numbers.keys().isdisjoint(keys)
-        for other in registry.averagers
+        not other.dropped and not other.params.numbers.keys().isdisjoint(keys) for other in hooked
     )
 
 
-def _hand_over(param: Tensor, holder: "Averager", heir: "Averager") -> None:
+def _hand_over(param: Tensor, holder: Averager, heir: Averager) -> None:
     holder.hooks.remove(id(param))
     heir.hooks.add(param)
     heir.origins.pop(id(param), None)

@@ -1,4 +1,8 @@
-"""Autograd hooks on parameters. Where optimizers overlap, only one at a time hears a parameter."""
+"""Autograd hooks on parameters.
+
+Each parameter has one that runs after its gradient is accumulated, for as long as an optimizer
+claims it. A parameter whose ``p.grad`` is a stand-in gets another for one pass, which runs before.
+"""
 
 import contextlib
 import functools
@@ -22,13 +26,13 @@ class Listener(Protocol):
 class Hooks:
     def __init__(self, listener: Listener) -> None:
         self.params: dict[int, Tensor] = {}  # by id()
-        self._listener = listener
+        self.listener = listener
         self._after: dict[int, RemovableHandle] = {}
         self._before: list[tuple[Any, RemovableHandle]] = []  # a node dies with its last holder
         self._identities: dict[int, int] = {}
 
     def __contains__(self, hook: Any) -> bool:
-        return getattr(hook, "func", None) == self._listener.before_accumulate
+        return getattr(hook, "func", None) == self.listener.before_accumulate
 
     def add(self, param: Tensor) -> None:
         self.params[id(param)] = param
@@ -36,17 +40,17 @@ class Hooks:
             with _unfrozen(param):
                 hook = (
                     self._after_accumulate_dtensor
-                    if _torch.is_dtensor(param)
-                    else self._listener.after_accumulate
+                    if _torch.dtensors.is_dtensor(param)
+                    else self.listener.after_accumulate
                 )
                 self._after[id(param)] = param.register_post_accumulate_grad_hook(hook)
-        self._identities[id(param)] = _torch.identity(param)
+        self._identities[id(param)] = _torch.memory.identity(param)
 
-    @_torch.never_compile_callback
+    @_torch.compiler.never_compile_callback
     def _after_accumulate_dtensor(self, param: Tensor) -> None:
         """Here all ranks of the mesh are at one point, whenever their buckets are sent."""
         dtensors.reduce_partial_gradient(param)
-        self._listener.after_accumulate(param)
+        self.listener.after_accumulate(param)
 
     def add_before(self, params: list[Tensor]) -> None:
         """Hooks the nodes that accumulate into ``p.grad``, until `end_pass`.
@@ -55,7 +59,7 @@ class Hooks:
         """
         params = [param for param in params if param.requires_grad]
         for param, node in zip(params, _nodes(params)):
-            hook = functools.partial(self._listener.before_accumulate, param)
+            hook = functools.partial(self.listener.before_accumulate, param)
             self._before.append((node, node.register_prehook(hook)))
 
     def end_pass(self) -> None:
@@ -69,7 +73,9 @@ class Hooks:
         What lies inside a reentrant checkpoint cannot be seen from outside it.
         """
         params = list(map(self.params.__getitem__, keys))
-        runs = map(_torch.will_run, _nodes([param for param in params if param.requires_grad]))
+        runs = map(
+            _torch.autograd.will_run, _nodes([param for param in params if param.requires_grad])
+        )
         return bytes([param.requires_grad and next(runs) for param in params])
 
     def remove(self, key: int) -> None:
@@ -79,14 +85,20 @@ class Hooks:
 
     def swapped(self) -> Tensor | None:
         """A parameter that has lost its hooks to ``swap_tensors``."""
-        if list(map(_torch.identity, self.params.values())) == list(self._identities.values()):
+        if list(map(_torch.memory.identity, self.params.values())) == list(
+            self._identities.values()
+        ):
             return None
-        return next(p for k, p in self.params.items() if _torch.identity(p) != self._identities[k])
+        return next(
+            p for k, p in self.params.items() if _torch.memory.identity(p) != self._identities[k]
+        )
 
 
 def is_watched(param: Tensor, node: Any) -> bool:
     """Whether a hook of the user's runs when this node has accumulated into ``p.grad``."""
-    return _torch.gradient_hook_count(param) > 1 or bool(_torch.node_hooks(node.register_hook))
+    return _torch.autograd.gradient_hook_count(param) > 1 or bool(
+        _torch.autograd.node_hooks(node.register_hook)
+    )
 
 
 def watched(params: list[Tensor]) -> set[int]:

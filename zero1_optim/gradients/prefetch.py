@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..comm.all_gather import Gather
-from ..comm.channel import Channel
+from ..comm.peer_channel import PeerChannel
 from ..layout.parameters import Layout
 
 _MOST_ROUNDS = 256
@@ -37,7 +37,7 @@ class Prefetcher:
 
 
 def all_gather(
-    layout: Layout, channel: Channel, parts: dict[int, Tensor], wanted: Iterable[int]
+    layout: Layout, channel: PeerChannel, parts: dict[int, Tensor], wanted: Iterable[int]
 ) -> dict[int, Tensor]:
     """Some gradients, whole and in row-major order. All ranks call this together."""
     params, plan = layout.params, layout.plan

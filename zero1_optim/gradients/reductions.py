@@ -10,7 +10,8 @@ from ..comm.transport.interface import Summand, Transfer
 from ..layout.plan import Bucket
 from .hooks import watched
 from .prefetch import all_gather
-from .round import Report, Round
+from .report import Report
+from .round import Round
 from .stand_in import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
 from .store import Gradient
 
@@ -104,7 +105,7 @@ class ReduceScatter(Round):
                 self.store.reserve(bucket)
                 self.store.land(bucket, None, 0.0, kept)
         self.store.measure(list(dict.fromkeys(self.params.devices)))
-        wanted = present if self.is_last else self.reducer.reads.expect(report.read) & present
+        wanted = present if self.is_last else self.reducer.prefetcher.expect(report.read) & present
         wholes = all_gather(self.layout, self.channel, self.store.parts, wanted) if wanted else {}
         for param in present & self.ours:
             tensor = self.params.locals[param]

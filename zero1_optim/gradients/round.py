@@ -1,64 +1,49 @@
 """A round: one averaging of gradients over the ranks, usually during one backward pass.
 
 A round gives what DDP gives: the mean over the ranks of ``p.grad``, whatever each holds there.
-Buckets are sent in one order on all ranks, a *wave* of them at a time, when the round's `Schedule` says
-so. Ranks match buckets, not waves, so one that has to send early may cut a wave short.
+Buckets are sent in one order on all ranks, a *wave* of them at a time, when the round's `Schedule`
+says so. Ranks match buckets, not waves, so one that has to send early may cut a wave short.
 """
 
 import bisect
-import functools
 import itertools
 import math
-import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from ..comm.channel import Channel
 from ..comm.transport.interface import Transfer
-from ..layout.options import Options
 from ..layout.plan import Bucket
 from .hooks import is_watched
-from .prefetch import Prefetcher
-from .schedule import Schedule, catch_up
-from .store import GradientStore
+from .reducer import Reducer
+from .report import Report
 
 _AWAITED = "the end of a backward pass"
 
 
-class Reducer:
-    """What lasts from one round to the next."""
+class Schedule:
+    """When a round sends. This one sends nothing early, and lands the oldest bucket for room."""
 
-    def __init__(self, store: GradientStore, options: Options, channel: Channel) -> None:
-        self.store, self.options, self.channel = store, options, channel
-        self.number, self.reads = channel.number, Prefetcher()
-        self.broken: Round | None = None  # of a backward pass that raised, until it is drained
-        plan, tensors = store.layout.plan, store.layout.params.tensors
-        self.order = list(plan.order)
-        # For each place in the order, when rank 0 completed that bucket. At first it is a guess.
-        trainable = [tensors[plan.buckets[n].spans[0].param].requires_grad for n in self.order]
-        self.stamps = [i / len(trainable) if on else math.inf for i, on in enumerate(trainable)]
-        self.divide_by_all = True  # under Join, False divides by the ranks that still have inputs
-        self.impatient_rounds = self.backoff = 0  # see `EagerSchedule`
-        self.numbers = [[span.param for span in bucket.spans] for bucket in plan.buckets]
-        self.keys = [{id(tensors[param]) for param in params} for params in self.numbers]
-        self.buckets_of = [[bucket.number for bucket, _ in spans] for spans in plan.spans]
+    def __init__(self) -> None:
+        self.clock = itertools.count(1)  # stamps the buckets as they become complete
+        self.postponed = False  # a bucket waits for the user's hooks on its last parameter
 
+    def add(self, round_: "Round") -> None:
+        pass
 
-class Report(NamedTuple):
-    """What the ranks, taken together, did in a round."""
+    def advance(self, round_: "Round", busy: Tensor | None) -> None:
+        """A bucket is complete. One that holds the parameter ``busy`` must stay for now."""
 
-    launched: int  # buckets that some rank has sent
-    needed: int  # buckets up to the last that some rank has to send
-    present: set[int]
-    late: set[int]
-    read: set[int]  # whole, since the last round
-    stamps: list[int]  # for each bucket, when rank 0 completed it; 0 if never
+    def flush(self, round_: "Round") -> None:
+        """Backward has ended. Sends what a peer may be waiting for before it can end its own."""
+
+    def make_room(self, round_: "Round", staying_bytes: int) -> None:
+        while round_.in_flight and round_.in_flight_bytes > staying_bytes:
+            round_.land_oldest()
 
 
 class Round:
@@ -68,9 +53,7 @@ class Round:
     are left alone until backward ends.
     """
 
-    def __init__(
-        self, reducer: Reducer, ours: set[int], held: set[int], following: bool = False
-    ) -> None:
+    def __init__(self, reducer: Reducer, ours: set[int], held: set[int]) -> None:
         self.reducer, self.store, self.ours = reducer, reducer.store, ours
         self.channel, self.layout = reducer.channel, reducer.store.layout
         self.params, self.plan = self.layout.params, self.layout.plan
@@ -80,9 +63,9 @@ class Round:
         self.in_flight_bytes = 0
         self._largest_bytes = 0  # of the gradients that have been sent in slices
         self.schedule = Schedule()
-        self.divide_by_all = reducer.divide_by_all
+        self.divide_by_all = True  # under Join, False divides by the ranks that still have inputs
         self.is_last = False  # of an optimizer that is gone, so a plain one will read all
-        self._following, self._held = following, held
+        self._held = held
         self._sent: set[int] = set()
         self._late: set[int] = set()
         tensors = self.params.tensors
@@ -114,7 +97,7 @@ class Round:
         """Begins to sum what the ranks carry, unless a meeting shows that it is nothing."""
         self.schedule = schedule
         schedule.add(self)
-        mine = [*self._carried, float(not self._following)]
+        mine = [*self._carried, float(not self.channel.following)]
         everyone = [*self._carried, self.channel.size]
 
         def total() -> list[float]:
@@ -158,10 +141,10 @@ class Round:
                     if not missing:
                         self._stamps[bucket], ready = next(schedule.clock), True
         if not tensor.is_cpu:
-            self._streams.add(_torch.stream_of(tensor.get_device()))
+            self._streams.add(_torch.memory.stream_of(tensor.get_device()))
         if ready:
             # The user's hooks on this parameter may run after ours, and expect the gradient.
-            schedule.postponed = is_watched(tensor, _torch.running_node())
+            schedule.postponed = is_watched(tensor, _torch.autograd.running_node())
             schedule.advance(self, tensor if schedule.postponed else None)
 
     def note_if_late(self, param: int) -> None:
@@ -198,28 +181,10 @@ class Round:
         return max(itertools.compress(itertools.count(1), trainable), default=0)
 
     def report(self) -> bytes:
-        """This rank's part of the `Report`, which is the bitwise union of the ranks' parts."""
-        counts = [(1 << count) - 1 for count in (self.launched, self.needed())]
-        sets = map(_to_bits, (self.present, self._late, self.store.read))
         stamps = self._stamps if self.channel.rank == 0 else [0] * len(self._stamps)
-        fields = [
-            n.to_bytes(size, "little") for n, size in zip((*counts, *sets), self._field_bytes)
-        ]
-        return self._format.pack(*fields, *stamps)
-
-    def read_report(self, data: bytes) -> Report:
-        fields = self._format.unpack(data)
-        launched, needed, *sets = (int.from_bytes(field, "little") for field in fields[:5])
-        counts = launched.bit_length(), needed.bit_length()
-        return Report._make((*counts, *map(_from_bits, sets), list(fields[5:])))
-
-    @property
-    def _field_bytes(self) -> list[int]:
-        return [-(-n // 8) for n in 2 * [len(self.plan.buckets)] + 3 * [len(self.params)]]
-
-    @functools.cached_property
-    def _format(self) -> struct.Struct:
-        return struct.Struct(f"<{'s'.join(map(str, self._field_bytes))}s{len(self.plan.buckets)}I")
+        needed = self.needed()  # first, as it adds to those that are present
+        mine = Report(self.launched, needed, self.present, self._late, self.store.read, stamps)
+        return self.reducer.report_format.pack(mine)
 
     def finish(self, report: Report) -> None:
         """All ranks call this together, once they have launched alike."""
@@ -280,7 +245,7 @@ class Round:
             blocks[0] = blocks[0].reshape(-1)[first.start : first.stop]
         if padding:
             blocks.append(blocks[0].new_zeros(padding))
-        flat = _torch.flatten(blocks)  # no copy for a single contiguous block
+        flat = _torch.kernels.flatten(blocks)  # no copy for a single contiguous block
         travel = self.reducer.options.travel_dtype(dtype)
         if travel is torch.float16 and dtype is not travel:
             return (flat / self.channel.size).to(travel), float(self.channel.size)
@@ -333,7 +298,7 @@ class Round:
             room, sizes = room + self._largest_bytes, list(map(self._bytes_kept, wave))
             room -= max(sum(sizes) - full, 0)
         self.schedule.make_room(self, room)
-        with torch.no_grad(), _torch.phase("reduce_bucket"):
+        with torch.no_grad(), _torch.autograd.phase("reduce_bucket"):
             transfers = self.send(wave, again)
         for bucket in wave:
             self._sent.update(self.reducer.numbers[bucket.number])
@@ -372,7 +337,6 @@ def drain(rounds: list[Round]) -> None:
     _launch_alike(rounds, None)
     for round_ in rounds:
         round_.land_all()
-        round_.reducer.broken = None
 
 
 def _launch_alike(rounds: list[Round], shared: bytes | None) -> list[Report]:
@@ -383,15 +347,15 @@ def _launch_alike(rounds: list[Round], shared: bytes | None) -> list[Report]:
     reports, start = [], 0
     for round_ in rounds:
         assert shared is not None
-        reports.append(round_.read_report(shared[start : (start := start + round_._format.size)]))
+        form = round_.reducer.report_format
+        reports.append(form.unpack(shared[start : (start := start + form.size)]))
         round_.schedule = Schedule()  # every rank is here now, so waiting for a bucket is safe
     catch_up({round_: report.launched for round_, report in zip(rounds, reports)})
     return reports
 
 
-def _to_bits(members: Iterable[int]) -> int:
-    return sum([1 << member for member in members])
-
-
-def _from_bits(bits: int) -> set[int]:
-    return {position for position, digit in enumerate(reversed(bin(bits))) if digit == "1"}
+def catch_up(counts: dict[Round, int]) -> None:
+    """Launches as many buckets of each round as the rank that got furthest, in its order."""
+    while behind := [round_ for round_, count in counts.items() if round_.launched < count]:
+        round_ = min(behind, key=lambda round_: round_.reducer.turn(round_.launched))
+        round_.launch_up_to(round_.launched + 1 if len(behind) > 1 else counts[round_])

@@ -7,38 +7,14 @@ Note [Launch order]
     have tags of their own and no such limit.
 """
 
-import itertools
-import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .round import Reducer, Round
+from .reducer import Reducer
+from .round import Round, Schedule, catch_up
 
 _PATIENCE_SECONDS = 2.0
-
-
-class Schedule:
-    """Sends nothing before the ranks have compared their passes, and lands the oldest bucket."""
-
-    def __init__(self) -> None:
-        self.clock = itertools.count(1)  # stamps the buckets as they become complete
-        self.postponed = False  # a bucket waits for the user's hooks on its last parameter
-
-    def add(self, round_: "Round") -> None:
-        pass
-
-    def advance(self, round_: "Round", busy: Tensor | None) -> None:
-        """A bucket is complete. One that holds the parameter ``busy`` must stay for now."""
-
-    def flush(self, round_: "Round") -> None:
-        """Backward has ended. Sends what a peer may be waiting for before it can end its own."""
-
-    def make_room(self, round_: "Round", staying_bytes: int) -> None:
-        while round_.in_flight and round_.in_flight_bytes > staying_bytes:
-            round_.land_oldest()
 
 
 class EagerSchedule(Schedule):
@@ -53,22 +29,22 @@ class EagerSchedule(Schedule):
         self._peers_began = peers_began
         self._patient = True
 
-    def add(self, round_: "Round") -> None:
+    def add(self, round_: Round) -> None:
         self._patient = round_.reducer.impatient_rounds == 0
         round_.reducer.impatient_rounds = max(round_.reducer.impatient_rounds - 1, 0)
 
-    def advance(self, round_: "Round", busy: Tensor | None) -> None:
+    def advance(self, round_: Round, busy: Tensor | None) -> None:
         count = round_.launched
         while round_.is_complete(count, busy):
             count += 1
         round_.launch_whole_waves(count)
 
-    def flush(self, round_: "Round") -> None:
+    def flush(self, round_: Round) -> None:
         round_.launch_up_to(round_.needed())
         if self._patient:
             round_.reducer.backoff = 0
 
-    def make_room(self, round_: "Round", staying_bytes: int) -> None:
+    def make_room(self, round_: Round, staying_bytes: int) -> None:
         reducer = round_.reducer
         while round_.in_flight:
             oldest = round_.in_flight[0][0]
@@ -93,25 +69,25 @@ class OrderedSchedule(Schedule):
     order].
     """
 
-    def __init__(self, expected: Iterable["Reducer"], same_graphs: Callable[[], bool]) -> None:
+    def __init__(self, expected: Iterable[Reducer], same_graphs: Callable[[], bool]) -> None:
         super().__init__()
         self._rounds: dict[Reducer, Round | None] = dict.fromkeys(expected)
         self._same_graphs = same_graphs
         self._cleared: bool | None = None
 
-    def add(self, round_: "Round") -> None:
+    def add(self, round_: Round) -> None:
         if round_.reducer in self._rounds:
             self._rounds[round_.reducer] = round_
 
-    def advance(self, round_: "Round", busy: Tensor | None) -> None:
+    def advance(self, round_: Round, busy: Tensor | None) -> None:
         self._send_while(lambda next_: next_.is_complete(next_.launched, busy))
 
-    def flush(self, round_: "Round") -> None:
+    def flush(self, round_: Round) -> None:
         needed = {r: r.needed() for r in self._rounds.values() if r is not None}
         self._cleared = self._cleared or None  # a rank that gave up asking has its answer by now
         self._send_while(lambda next_: next_.launched < needed[next_])
 
-    def abandon(self, broken: Callable[["Reducer"], "Round"]) -> None:
+    def abandon(self, broken: Callable[[Reducer], Round]) -> None:
         """The pass has raised. Sends zeros for the rest, as a peer that got further waits for it.
 
         That peer's stream is stuck until then, and with it the host at its next synchronization.
@@ -119,7 +95,7 @@ class OrderedSchedule(Schedule):
         if self._rounds and self._same_graphs():
             catch_up({round_: round_.abandon() for round_ in map(broken, self._rounds)})
 
-    def _send_while(self, ready: Callable[["Round"], bool]) -> None:
+    def _send_while(self, ready: Callable[[Round], bool]) -> None:
         while (round_ := self._next()) is not None and ready(round_):
             if self._cleared is None:
                 self._cleared = self._same_graphs()
@@ -127,21 +103,9 @@ class OrderedSchedule(Schedule):
                 return
             round_.launch_up_to(round_.launched + 1)
 
-    def _next(self) -> "Round | None":
+    def _next(self) -> Round | None:
         turns = {
-            _turn(reducer, round_.launched if round_ else 0): round_
+            reducer.turn(round_.launched if round_ else 0): round_
             for reducer, round_ in self._rounds.items()
         }
         return turns[min(turns)] if turns else None
-
-
-def catch_up(counts: dict["Round", int]) -> None:
-    """Launches as many buckets of each round as the rank that got furthest, in its order."""
-    while behind := [round_ for round_, count in counts.items() if round_.launched < count]:
-        round_ = min(behind, key=lambda round_: _turn(round_.reducer, round_.launched))
-        round_.launch_up_to(round_.launched + 1 if len(behind) > 1 else counts[round_])
-
-
-def _turn(reducer: "Reducer", position: int) -> tuple[bool, float, int]:
-    done = position == len(reducer.stamps)
-    return done, math.inf if done else reducer.stamps[position], reducer.number

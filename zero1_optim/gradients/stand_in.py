@@ -5,7 +5,6 @@ zeroing need no data. Any other read fetches a copy. A write, or a view that can
 makes the gradient a plain tensor on this rank.
 """
 
-import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,9 +16,12 @@ from torch import Tensor
 from .. import _torch
 from .._stand_in import RAW_METHODS, READING_METHODS, StandIn, leaves, replaced
 from ..layout.dtensors import locals_of
-from .store import Factor, Gradient, GradientStore
+from .store import Gradient, GradientStore
 
 aten = torch.ops.aten
+
+_CLAMPS = {aten.clamp_, aten.clamp_min_, aten.clamp_max_, *_torch.kernels.FOREACH_CLAMPS_}
+_SHORTCUTS: dict[Any, Callable[..., Any]] = {}
 
 
 class ShardedGradient(StandIn):
@@ -28,11 +30,11 @@ class ShardedGradient(StandIn):
     is_alias: bool  # whether it was made from another, as by detach()
 
     @classmethod
-    @_torch.never_compile_callback
+    @_torch.compiler.never_compile_callback
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if len(types) > 1 and any(map(_torch.is_dtensor_class, types)):
+        if len(types) > 1 and any(map(_torch.dtensors.is_dtensor_class, types)):
             return NotImplemented  # which comes back here with its local tensors
         kwargs = kwargs or {}
         shortcut = _SHORTCUTS.get(func)
@@ -40,7 +42,7 @@ class ShardedGradient(StandIn):
         if shortcut is not None:
             with torch.inference_mode(False), torch.no_grad():  # an alias needs a version counter
                 result = shortcut(func, *args, **kwargs)
-        return _run_on_plain(func, args, kwargs) if result is NotImplemented else result
+        return run_on_plain(func, args, kwargs) if result is NotImplemented else result
 
     def plain(self) -> Tensor:
         return plain(self)
@@ -53,7 +55,7 @@ class ShardedGradient(StandIn):
         return self.detach()
 
     @data.setter
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def data(self, tensor: Tensor) -> None:
         """Module.to() comes through here too, so the dtype and the device may change."""
         gradient = self.gradient
@@ -68,16 +70,17 @@ class ShardedGradient(StandIn):
         if param is not None and param.grad is self and not same:
             param.grad = self.gradient.full
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def untyped_storage(self) -> torch.UntypedStorage:
         """The compiler asks this of every parameter's gradient, and needs none of the data."""
-        return Tensor.untyped_storage(self if _torch.compiler_is_at_work() else plain(self))
+        return Tensor.untyped_storage(
+            self if _torch.compiler.compiler_is_at_work() else plain(self)
+        )
 
 
 ShardedGradient.forward(
     [*RAW_METHODS, *READING_METHODS, "__deepcopy__", "__reduce_ex__"], ShardedGradient.plain
 )
-_torch.allow_foreach(ShardedGradient)
 
 
 def stand_in(
@@ -91,14 +94,16 @@ def stand_in(
     strides = None
     if shape is None and not like.is_contiguous():
         strides = torch.empty_like(like, device="meta").stride()
-    tensor = _torch.make_wrapper_subclass(
+    tensor = _torch.subclasses.make_wrapper_subclass(
         ShardedGradient,
         like.shape if shape is None else shape,
         strides=strides,
         dtype=dtype or like.dtype,
         device=device or like.device,
     )
-    _torch.forbid_data_pointer(tensor)  # C++ that asks for it gets an error, not a null pointer
+    _torch.subclasses.forbid_data_pointer(
+        tensor
+    )  # C++ that asks for it gets an error, not a null pointer
     tensor.gradient, tensor.is_alias = gradient, is_alias
     return tensor
 
@@ -123,7 +128,7 @@ def recycle(store: GradientStore) -> None:
 def _references(tensors: list[Any]) -> list[tuple[int, int, int]]:
     gradients = [tensor.gradient for tensor in tensors]
     in_python = [list(map(sys.getrefcount, objects)) for objects in (tensors, gradients)]
-    return list(zip(*in_python, map(_torch.use_count, tensors)))
+    return list(zip(*in_python, map(_torch.memory.use_count, tensors)))
 
 
 def unfetched(tensor: Any) -> Gradient | None:
@@ -189,7 +194,7 @@ def _attached(store: GradientStore) -> Iterator[tuple[Tensor, ShardedGradient]]:
             yield param, grad
 
 
-def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.Tag.inplace_view in func.tags and isinstance(args[0], ShardedGradient):
         raise RuntimeError(
             f"{func} cannot reshape a sharded gradient in place; clone() it first, or pass "
@@ -202,7 +207,7 @@ def _run_on_plain(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         sharded[0].gradient.store.note_clipping()
     # Collectives and other libraries' operators do not declare what they write.
     own = func.namespace == "aten"
-    fetch(leaves(_torch.aliased_arguments(func, args, kwargs)) if own else sharded)
+    fetch(leaves(_torch.subclasses.aliased_arguments(func, args, kwargs)) if own else sharded)
     plains = _for_reading(sharded)
     args, kwargs = replaced((args, kwargs), lambda value: plains.get(id(value), value))
     result = func(*args, **kwargs)
@@ -225,192 +230,6 @@ def _for_reading(tensors: list[Any]) -> dict[int, Tensor]:
     return plains
 
 
-# Shortcuts. Each returns NotImplemented for arguments that need the data.
-
-
-def _ready(tensors: Iterable[Any]) -> list[Gradient | None]:
-    return [None if g is None or g.unfinished else g for g in all_unfetched(tensors)]
-
-
-def _as_factor(value: Any, divide: bool) -> Factor | None:
-    """A real scalar as a factor, in a copy that the caller cannot change."""
-    if isinstance(value, Tensor):
-        if type(value) is not Tensor or value.numel() != 1 or value.is_complex():
-            return None
-        if not value.is_cpu:
-            value = value.detach().reshape(()).to(torch.float64, copy=True)
-            return value.reciprocal() if divide else value
-        value = value.item()
-    if isinstance(value, complex) or (divide and value == 0):
-        return None
-    return 1 / value if divide else float(value)
-
-
-def _scale(tensors: Sequence[Tensor], factor: Factor) -> list[Tensor]:
-    """Scales what it can, and returns the other tensors."""
-    products: dict[int, tuple[Factor, Factor]] = {}  # gradients that shared a factor still do
-    rest = []
-    for tensor, gradient in zip(tensors, _ready(tensors)):
-        if gradient is None:
-            rest.append(tensor)
-            continue
-        old = gradient.factor
-        if id(old) not in products:
-            if gradient.store.normed:
-                gradient.store.note_clipping()
-            products[id(old)] = old, old * factor
-        gradient.factor = products[id(old)][1]
-    return rest
-
-
-def _norms(gradients: Sequence[Gradient], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-    tables: dict[tuple[Any, ...], Any] = {}
-    norms = []
-    for gradient, dtype in zip(gradients, dtypes):
-        store = gradient.store
-        store.normed, device = True, store.layout.params.devices[gradient.param]
-        if gradient.zero:
-            norms.append(torch.zeros((), dtype=dtype.to_real(), device=device))
-            continue
-        key = store, device, dtype, id(gradient.factor)
-        if key not in tables:
-            factor: Any = gradient.factor
-            tables[key] = (store.norms(device) * abs(factor)).to(dtype.to_real())
-            if 2 * len(gradients) > len(tables[key]) and len(tables) == 1:
-                tables[key] = tables[key].unbind()  # cheaper than as many selections
-        norms.append(tables[key][gradient.param])
-    return norms
-
-
-def _alias(func: Any, tensor: ShardedGradient) -> Any:
-    watched = unfetched(tensor) or tensor.gradient.store.clipped_at is not None
-    return stand_in(tensor.gradient, tensor, is_alias=True) if watched else NotImplemented
-
-
-def _view(func: Any, tensor: ShardedGradient, shape: Sequence[int]) -> Any:
-    if not (unfetched(tensor) and tensor.is_contiguous()):
-        return NotImplemented
-    resolved = torch.empty(tensor.shape, device="meta").view(shape).shape
-    return stand_in(tensor.gradient, tensor, resolved, is_alias=True)
-
-
-def _moved(func: Any, tensor: ShardedGradient, **form: Any) -> Any:
-    """Lightning moves the model to the CPU after an error, which one of ours would then hide.
-
-    So a gradient that cannot be had moves without its data, and raises when it is read.
-    """
-    gradient = unfetched(tensor)
-    if gradient is None or _torch.running_task() != -1:
-        return NotImplemented
-    if not gradient.unfinished:
-        if sys.exc_info()[1] is None:
-            return NotImplemented
-        with contextlib.suppress(RuntimeError):  # a peer may have exited with the same error
-            fetch([tensor])
-            return NotImplemented
-    lost = Gradient(gradient.store, gradient.param)
-    lost.unfinished = True
-    return stand_in(lost, tensor, dtype=form.get("dtype"), device=form.get("device"))
-
-
-def _norm(
-    func: Any,
-    tensor: Tensor,
-    ord: Any = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Any:
-    (gradient,) = _ready([tensor])
-    if gradient is None or ord not in (2, None) or dim or keepdim:
-        return NotImplemented
-    return _norms([gradient], [dtype or tensor.dtype])[0]
-
-
-def _foreach_norm(func: Any, tensors: list[Tensor], ord: Any = 2, dtype: Any = None) -> Any:
-    if ord != 2:
-        return NotImplemented
-    gradients = _ready(tensors)
-    known = [(g, dtype or t.dtype) for g, t in zip(gradients, tensors) if g is not None]
-    norms = iter(_norms([g for g, _ in known], [d for _, d in known]))
-    return [
-        torch.linalg.vector_norm(plain(t), dtype=dtype) if g is None else next(norms)
-        for g, t in zip(gradients, tensors)
-    ]
-
-
-def _scale_(func: Any, tensor: Tensor, other: Any) -> Any:
-    factor = _as_factor(other, func in _DIVISIONS)
-    return NotImplemented if factor is None or _scale([tensor], factor) else tensor
-
-
-def _scaled(func: Any, tensor: Tensor, other: Any) -> Any:
-    (gradient,), factor = _ready([tensor]), _as_factor(other, func in _DIVISIONS)
-    promotes = isinstance(other, Tensor) and (other.dim() > 0 or tensor.dim() == 0)
-    if gradient is None or gradient.zero or factor is None or promotes:
-        return NotImplemented
-    return stand_in(gradient.times(factor), tensor)
-
-
-def _foreach_scale_(func: Any, tensors: list[Tensor], other: Any) -> Any:
-    factor = _as_factor(other, func in _DIVISIONS)
-    if factor is None:
-        return NotImplemented
-    rest = _scale(tensors, factor)
-    return _run_on_plain(func, (rest, other), {}) if rest else None
-
-
-def _zero_(func: Any, tensor: Tensor, value: Any = 0) -> Any:
-    gradient = unfetched(tensor)
-    if gradient is None or value != 0:
-        return NotImplemented
-    gradient.zero, gradient.unfinished, gradient.ahead = True, False, None
-    params, number = gradient.store.layout.params, gradient.param
-    if (tensor.dtype, tensor.device) != (params.dtypes[number], params.devices[number]):  # `_moved`
-        gradient.fill(torch.zeros(params.shapes[number], dtype=tensor.dtype, device=tensor.device))
-    return tensor
-
-
-def _foreach_zero_(func: Any, tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        if _zero_(func, tensor) is NotImplemented:
-            plain(tensor).zero_()
-
-
-def _unscale_(func: Any, tensors: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> Any:
-    gradients = list(filter(None, _ready(tensors)))
-    factor = _as_factor(inverse_scale, divide=False)
-    if not gradients or factor is None:
-        return NotImplemented
-    norms = torch.stack(_norms(gradients, [torch.float64] * len(gradients)))
-    found_inf.masked_fill_(~norms.isfinite().all(), 1)
-    for gradient in gradients:  # to unscale is not to clip
-        gradient.store.normed = False
-    rest = _scale(tensors, factor)
-    return _run_on_plain(func, (rest, found_inf, inverse_scale), {}) if rest else None
-
-
-_CLAMPS = {aten.clamp_, aten.clamp_min_, aten.clamp_max_, *_torch.FOREACH_CLAMPS_}
-_DIVISIONS = {aten.div_.Tensor, aten.div_.Scalar, aten.div.Tensor, *_torch.FOREACH_DIV_}
-_SHORTCUTS: dict[Any, Callable[..., Any]] = {
-    func: shortcut
-    for shortcut, funcs in (
-        (_alias, [aten.detach.default, aten.alias.default]),
-        (_view, [aten.view.default]),
-        (_moved, [_torch.TO_COPY]),
-        (_norm, [aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim]),
-        (_foreach_norm, [_torch.FOREACH_NORM]),
-        (_scale_, [aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar]),
-        (_scaled, [aten.mul.Tensor, aten.div.Tensor]),
-        (_foreach_scale_, [*_torch.FOREACH_MUL_, *_torch.FOREACH_DIV_]),
-        (_zero_, [aten.zero_.default, aten.fill_.Scalar]),
-        (_foreach_zero_, [_torch.FOREACH_ZERO_]),
-        (_unscale_, [_torch.UNSCALE_]),
-    )
-    for func in funcs
-}
-
-
 def shortcut(*funcs: Any) -> Callable[[Callable[..., Any]], None]:
-    """Registers a shortcut that needs more than this file knows."""
+    """Registers a function that runs some operators without data, or returns NotImplemented."""
     return lambda function: _SHORTCUTS.update(dict.fromkeys(funcs, function))

@@ -83,4 +83,6 @@ class StepGradients:
             return self._store.between(pieces[0], pieces[-1]), factors.pop()
         numels = self._layout.plan.numels
         found = [self.piece(p, p.stop - p.start == numels[p.param]) for p in pieces]
-        return _torch.flatten([grad if factor == 1 else grad * factor for grad, factor in found]), 1
+        return _torch.kernels.flatten(
+            [grad if factor == 1 else grad * factor for grad, factor in found]
+        ), 1

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from ..comm.channel import Channel
+from ..comm.peer_channel import PeerChannel
 from ..comm.rpc import MAX_ITEMS
 from ..comm.versioned import VersionedService
 from ..layout.options import Options
@@ -33,10 +33,6 @@ UNFINISHED = (
 )
 
 
-class _Lease:
-    """Held by every gradient that may yet be fetched."""
-
-
 class Gradient:
     """One parameter's averaged gradient as this rank sees it: the shards, times a factor."""
 
@@ -48,7 +44,7 @@ class Gradient:
         self.full: Tensor | None = None  # once fetched, this is the gradient
         self.ahead: Tensor | None = None  # the shards, gathered for reading
         self.unfinished = False
-        self.lease = store.lease
+        self.lease = store.service.lease
         store.issued.append(weakref.ref(self))
 
     def fill(self, full: Tensor) -> None:
@@ -66,19 +62,18 @@ class Gradient:
 
 
 class GradientStore:
-    def __init__(self, layout: Layout, options: Options, channel: Channel) -> None:
+    def __init__(self, layout: Layout, options: Options, channel: PeerChannel) -> None:
         self.layout = layout
         self.issued: list[weakref.ref[Gradient]] = []
         self.spares: dict[int, Any] = {}  # stand-ins that the next round may use again
         self.read: set[int] = set()  # the parameters whose data was needed since the last round
-        self.lease: _Lease | None = _Lease()
         self.in_ddps_place = False  # else the loop may believe that its gradients are local
         self.normed = False  # whether the loop has asked for a norm since the last round
         self.clipped_at: int | None = None  # the count of its collectives when it then scaled
         self._holders: list[weakref.ref[Tensor]] | None = None
         self._options = options
-        self._service = VersionedService("gradient", "a gradient", self._read)
-        self._channel: Channel | None = channel
+        self.service = VersionedService("gradient", "a gradient", self._read)
+        self._channel: PeerChannel | None = channel
         self._shards: dict[int, Tensor] = {}
         self.parts: dict[int, Tensor] = {}
         self._views: dict[int, list[Tensor]] = {}  # of each bucket's pieces
@@ -90,7 +85,7 @@ class GradientStore:
         self._piece_norms: dict[int, Tensor] = {}
         self._owners: dict[tuple[int, ...], Tensor] = {}
         self._norms: dict[torch.device, Tensor] = {}
-        channel.serve(self._service.name, self._service.serve)
+        channel.serve(self.service.name, self.service.serve)
 
     def outlive_optimizer(self, when_unused: Callable[[], None]) -> None:
         """The stand-ins stay in ``p.grad``, so the store must not keep the parameters alive."""
@@ -98,8 +93,7 @@ class GradientStore:
         params = self.layout.params
         self._holders = list(map(weakref.ref, params.locals)) if self.alive() else []
         self.layout = Layout(params.without_tensors(), self.layout.plan, self.layout.rank)
-        lease, self.lease = self.lease, None
-        weakref.finalize(lease, when_unused).atexit = False
+        self.service.when_unused(when_unused)
 
     def holder(self, param: int) -> Tensor | None:
         if self._holders is None:
@@ -108,7 +102,7 @@ class GradientStore:
 
     def close(self, withdraw: bool = False) -> None:
         if withdraw and self._channel is not None:
-            self._channel.withdraw(self._service.name)
+            self._channel.withdraw(self.service.name)
         self._channel = None
         self.free()
 
@@ -181,7 +175,7 @@ class GradientStore:
         assert self._channel is not None
         params = self.layout.params
         self.read, self.normed, self.clipped_at = set(), False, None
-        with self._service.changing():
+        with self.service.changing():
             self._channel.mark(devices)
         for device in devices:
             landed = tuple(n for n, v in sorted(self._piece_norms.items()) if v.device == device)
@@ -278,7 +272,7 @@ class GradientStore:
         for piece in (piece for found in pieces.values() for piece in found):
             wanted[piece.rank][piece.param] = None
         parts = {
-            owner: self._service.ask(self._channel, owner, params=list(params))
+            owner: self.service.ask(self._channel, owner, params=list(params))
             for owner, params in wanted.items()
             if owner != rank
         }
@@ -322,7 +316,7 @@ def _norms(views: list[Tensor]) -> Tensor:
             if math.isfinite(square):
                 return torch.full((1,), math.sqrt(square), dtype=torch.float64, device="cpu")
         dtype = torch.promote_types(views[0].dtype, torch.float32)
-        norms = torch.stack(_torch.foreach_norm(views, 2, dtype=dtype)).double()
+        norms = torch.stack(_torch.kernels.foreach_norm(views, 2, dtype=dtype)).double()
         if norms.isfinite().all():
             return norms
-    return torch.stack(_torch.foreach_norm(views, 2, dtype=torch.float64))
+    return torch.stack(_torch.kernels.foreach_norm(views, 2, dtype=torch.float64))

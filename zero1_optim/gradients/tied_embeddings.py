@@ -9,7 +9,6 @@ it off.
 
 import contextlib
 import functools
-import traceback
 from collections import Counter
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -40,10 +39,10 @@ class TiedEmbeddings:
         """``params`` go by id(). ``own_hooks`` on their nodes do not look at the gradient."""
         if not self._searching or torch.is_grad_enabled():  # as it is under create_graph
             return
-        senders = _count_senders(_roots())
+        senders = _count_senders(_torch.autograd.root_nodes())
         self._searching = not senders
         lookups: dict[Any, list[Any]] = {}
-        for node in filter(_torch.is_lookup, senders):
+        for node in filter(_torch.autograd.is_lookup, senders):
             lookups.setdefault(node.next_functions[0][0], []).append(node)
         for node, found in lookups.items():
             weight: Any = getattr(node, "variable", None)
@@ -54,25 +53,6 @@ class TiedEmbeddings:
 
     def end(self) -> None:
         self._hooks.close()
-
-
-def _roots() -> list[Any]:
-    """The nodes at which the running backward pass began, or none if several passes are running.
-
-    The engine does not tell its hooks, so they are read from the call that started it.
-    """
-    code = _torch.RUN_BACKWARD
-    calls = [
-        frame
-        for top in _torch.thread_frames().values()
-        for frame, _ in traceback.walk_stack(top)
-        if frame.f_code is code
-    ]
-    if len(calls) != 1:
-        return []
-    outputs = calls[0].f_locals[code.co_varnames[0]]
-    nodes = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
-    return [] if None in nodes else nodes
 
 
 def _count_senders(roots: list[Any]) -> Counter[Any]:
@@ -93,7 +73,9 @@ class _Tie:
 
     def __init__(self, node: Any, own_hooks: Container[Any]) -> None:
         self._node, self._weight, self._own_hooks = node, node.variable, own_hooks
-        self._task = _torch.running_task()  # a pass that raises leaves its hooks on the graph
+        self._task = (
+            _torch.autograd.running_task()
+        )  # a pass that raises leaves its hooks on the graph
         self._rows: list[_Rows] = []
 
     def attach(self, lookups: list[Any], hooks: contextlib.ExitStack) -> None:
@@ -104,17 +86,18 @@ class _Tie:
 
     # The three hooks, in the order in which they run.
 
-    @_torch.never_compile_callback
+    @_torch.compiler.never_compile_callback
     def take(self, lookup: Any, grads: tuple[Tensor | None]) -> tuple[None] | None:
         grad, weight = grads[0], self._weight
         if (
             type(grad) is not Tensor
             or 2 * grad.numel() > weight.numel()
-            or _torch.running_task() != self._task
+            or _torch.autograd.running_task() != self._task
             or self._watched()
-            or _torch.gradient_hook_count(weight) > 1  # `_complete` may run these a second time
-            or _torch.node_hooks(lookup.register_hook)
-            or (saved := _torch.saved_by_lookup(lookup)) is None
+            or _torch.autograd.gradient_hook_count(weight)
+            > 1  # `_complete` may run these a second time
+            or _torch.autograd.node_hooks(lookup.register_hook)
+            or (saved := _torch.autograd.saved_by_lookup(lookup)) is None
         ):
             return None
         indices, padding, by_frequency = saved
@@ -131,14 +114,14 @@ class _Tie:
         self._rows.append(_Rows(indices, values, _stream(values)))
         return (None,)
 
-    @_torch.never_compile_callback
+    @_torch.compiler.never_compile_callback
     def _detach(self, grad: Tensor | None) -> Tensor | None:
         """Makes autograd drop its tensor, so that whoever else has the memory can be counted."""
         if grad is None or not self._pending():
             return None
         return self._add_rows(grad.to_dense().clone()) if self._watched() else grad.detach()
 
-    @_torch.never_compile_callback
+    @_torch.compiler.never_compile_callback
     def _complete(self, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
         if not self._pending():
             return None
@@ -147,14 +130,16 @@ class _Tie:
             self._node(self._add_rows(torch.zeros_like(self._weight, dtype=dtype)))
             return None
         total = grads[0].to_dense()
-        return (self._add_rows(total if _torch.has_memory_alone(total) else total.clone()),)
+        return (self._add_rows(total if _torch.memory.has_memory_alone(total) else total.clone()),)
 
     def _pending(self) -> bool:
-        return bool(self._rows) and _torch.running_task() == self._task
+        return bool(self._rows) and _torch.autograd.running_task() == self._task
 
     def _watched(self) -> bool:
         """Whether a hook of someone else's would see a gradient that lacks the rows."""
-        hooks = _torch.tensor_hooks(self._weight) + _torch.node_hooks(self._node.register_prehook)
+        hooks = _torch.autograd.tensor_hooks(self._weight) + _torch.autograd.node_hooks(
+            self._node.register_prehook
+        )
         mine = self._detach, self._complete
         return any(hook not in mine and hook not in self._own_hooks for hook in hooks)
 

@@ -1,7 +1,9 @@
 """Tells tensors apart where they lie, without a copy on the host or a wait for the device."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,11 @@ _ROW_WORDS = 1 << 10
 _WORDS = {1: torch.uint8, 2: torch.int16}  # wider elements are int32s, whose top bit still counts
 _ODD = 0x2545F4914F6CDD1D
 _SAMPLES = 32
+
+
+def digest(value: Any) -> int:
+    """64 bits for a small value, by its ``repr``."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little")
 
 
 def checksum(tensor: Tensor) -> Tensor:

@@ -16,17 +16,21 @@ from .. import _torch
 class _Local(Tensor):
     """A DTensor parameter's memory on this rank, whose ``grad`` is that of the DTensor."""
 
-    __torch_function__ = _torch.disabled_torch_function
+    __torch_function__ = _torch.subclasses.disabled_torch_function
     dtensor: Any
 
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
         reduce_partial_gradient(self.dtensor)
-        return None if self.dtensor.grad is None else _torch.local_tensor(self.dtensor.grad)
+        return (
+            None if self.dtensor.grad is None else _torch.dtensors.local_tensor(self.dtensor.grad)
+        )
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        self.dtensor.grad = None if grad is None else _torch.dtensor_like(self.dtensor, grad)
+        self.dtensor.grad = (
+            None if grad is None else _torch.dtensors.dtensor_like(self.dtensor, grad)
+        )
 
 
 def reduce_partial_gradient(param: Any) -> None:
@@ -37,9 +41,9 @@ def reduce_partial_gradient(param: Any) -> None:
 
 
 def local(param: Tensor) -> Tensor:
-    if not _torch.is_dtensor_class(type(param)):
+    if not _torch.dtensors.is_dtensor_class(type(param)):
         return param
-    proxy = _torch.local_tensor(param).detach()
+    proxy = _torch.dtensors.local_tensor(param).detach()
     proxy.__class__ = _Local
     proxy.dtensor = param  # type: ignore[attr-defined]
     return proxy
@@ -52,10 +56,10 @@ def locals_of(params: Iterable[Tensor]) -> list[Tensor]:
 
 def local_value(value: Any) -> Any:
     """A value of the state or of the model, as this rank holds it."""
-    return _torch.local_tensor(value) if _torch.is_dtensor(value) else value
+    return _torch.dtensors.local_tensor(value) if _torch.dtensors.is_dtensor(value) else value
 
 
 def undistributed(entry: Any) -> Any:
-    if not isinstance(entry, Mapping) or not any(map(_torch.is_dtensor, entry.values())):
+    if not isinstance(entry, Mapping) or not any(map(_torch.dtensors.is_dtensor, entry.values())):
         return entry
     return {key: local_value(value) for key, value in entry.items()}

@@ -4,25 +4,24 @@ A scan of the heap is slow. So there is one, for the first optimizer, and after 
 as they are built.
 """
 
+import functools
 import gc
+import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import _torch
-from .._registry import registry
 from .parameters import Parameters
+
+_modules = weakref.WeakValueDictionary[int, nn.Module]()  # by id()
 
 
 def live_modules() -> list[nn.Module]:
     """All but those that were copied or unpickled since the scan, or were frozen before it."""
-    if not registry.notes_modules:
-        registry.notes_modules = True
-        _scan()
-        nn.modules.module.register_module_module_registration_hook(_built)
-        nn.modules.module.register_module_parameter_registration_hook(_built)
-    return list(registry.modules.values())
+    _scan_and_watch()
+    return list(_modules.values())
 
 
 def renormalized(params: Parameters) -> str | None:
@@ -39,16 +38,19 @@ def renormalized(params: Parameters) -> str | None:
 
 
 def _note(module: nn.Module) -> None:
-    registry.modules[id(module)] = module
+    _modules[id(module)] = module
 
 
-@_torch.only_inline  # a forward pass may make modules
+@_torch.compiler.only_inline  # a forward pass may make modules
 def _built(module: nn.Module, name: str, member: Any) -> None:
     if not torch.compiler.is_compiling():
         _note(module)
 
 
-def _scan() -> None:
+@functools.cache
+def _scan_and_watch() -> None:
     for found in gc.get_objects():
         if issubclass(type(found), nn.Module):
             _note(found)
+    nn.modules.module.register_module_module_registration_hook(_built)
+    nn.modules.module.register_module_parameter_registration_hook(_built)

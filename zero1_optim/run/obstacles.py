@@ -39,6 +39,6 @@ def obstacle(wrappers: list[DistributedDataParallel]) -> str | None:
     for wrapper in wrappers:
         if wrapper.process_group is not wrappers[0].process_group:
             return "its parameters are in DistributedDataParallel wrappers of two process groups"
-        if _torch.join_config(wrapper).enable:
+        if _torch.join.join_config(wrapper).enable:
             return "under Join the ranks take different numbers of steps"
     return None

@@ -65,16 +65,16 @@ class Report:
         The line waits for the first update, which is when most optimizers make their state.
         """
         engine, entry = optimizer._engine, self._entry(optimizer)
-        connection, group = engine.connection, engine.options.process_group
+        stepper, group = engine.planner.stepper, engine.options.process_group
         if engine.unsharded:
             self.unsharded(optimizer, engine.unsharded, group)
-        elif connection is None or len(connection.channel.topology.sharing) == 1:
+        elif stepper is None or len(engine.channel.topology.sharing) == 1:
             self.unsharded(optimizer, _why_alone(engine), group)
         else:
             if own := sum(param.requires_grad for param in engine.params.left_out()):
                 self._left(f"{self._name(optimizer)} has {_outside(own)}")
             rest = f"; it has {_outside(own)}" * bool(own)
-            if connection.stepper.steps and entry.said != rest:
+            if stepper.steps and entry.said != rest:
                 # Only of our own do we know that all ranks are here, and only the first time.
                 jointly = isinstance(optimizer, InPlace) and entry.said is None
                 entry.said = rest
@@ -144,7 +144,6 @@ def _is_offloaded(engine: Engine) -> bool:
 
 def _measure(engine: Engine, jointly: bool) -> str:
     channel, parts = engine.channel, engine.local.shard.parts
-    assert channel is not None
     values = (v for param in engine.params.tensors for v in parts.get(param, {}).values())
     mine = sum(v.nbytes for v in values if type(v) is Tensor and not v.is_sparse)
     place = " in host memory" * _is_offloaded(engine)

@@ -74,10 +74,10 @@ def start(
     observer: Observer | None = None,
 ) -> None:
     watcher = Watcher(read_options(flags), Report(notes, require), observer)
-    _torch.on_new_optimizer(watcher.notice_optimizer)
+    _torch.optim.on_new_optimizer(watcher.notice_optimizer)
     nn.modules.module.register_module_module_registration_hook(watcher.notice_module)
     _add_to_later_joins(watcher.sharded)
-    _torch.ddp_pickle_without_hooks_of("zero1_optim.")
+    _torch.ddp.pickle_without_hooks_of("zero1_optim.")
 
 
 class Watcher:
@@ -115,7 +115,7 @@ class Watcher:
             self._divert_step(type(optimizer))
             self._divert_load(type(optimizer))
 
-    @_torch.only_inline  # a forward pass may make modules
+    @_torch.compiler.only_inline  # a forward pass may make modules
     def notice_module(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(module, DistributedDataParallel) and module not in self._wrappers:
             self._wrappers[module] = {}
@@ -165,7 +165,7 @@ class Watcher:
     def _follow_sharded_steps(self) -> None:
         sharded_step = ShardedOptimizer.step
 
-        @_torch.never_compile
+        @_torch.compiler.never_compile
         def step(optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
             return self._take_step(optimizer, sharded_step, args, kw)
 
@@ -203,14 +203,14 @@ class Watcher:
 
     # The moments to shard at.
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def _before_forward(self, wrapper: DistributedDataParallel, args: Any) -> None:
         if wrapper in self._wrappers and torch.is_grad_enabled() and self._due(wrapper):
             gc.collect()  # else ranks would differ in the discarded optimizers that they still have
             for optimizer in self._due(wrapper):
                 self._attempt(optimizer)
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def _before_step(self, optimizer: Optimizer, arguments: list[Any]) -> _Plain | None:
         """Lightning runs the forward pass in a closure, when the plain step is under way."""
         known = self._plain.get(optimizer) if type(optimizer).__hash__ is not None else None
@@ -257,7 +257,7 @@ class Watcher:
         """Of the parameters that it keeps equal on all ranks, by id()."""
         names = self._wrappers[wrapper]
         if not names and hasattr(wrapper, "reducer"):
-            ignored = set(map(id, _torch.ddp_ignored_parameters(wrapper)))
+            ignored = set(map(id, _torch.ddp.ignored_parameters(wrapper)))
             named = wrapper.module.named_parameters()
             names.update({id(p): name for name, p in named if id(p) not in ignored})
         return names

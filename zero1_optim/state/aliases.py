@@ -13,10 +13,9 @@ from torch import Tensor
 
 from .. import _torch
 from ..layout.dtensors import local_value
-from ..update.updater import State
+from ..update.values import State, map_value
 from .expression import Constant, Window
 from .metadata import Unavailable, is_scalar, take_apart
-from .reshard import map_value
 from .stand_in import HOST, Cell, ShardedState, alias, become, read_all, stand_in
 
 
@@ -71,7 +70,7 @@ class StateDictAliases:
         self.forget_entries()
         while self._scalars:
             _, scalar = self._scalars.popitem()
-            if _torch.storage_users(scalar) > 1:  # the dict keeps the memory
+            if _torch.memory.storage_users(scalar) > 1:  # the dict keeps the memory
                 become(scalar, scalar.clone())
         by_cell: dict[Cell, list[ShardedState]] = defaultdict(list)
         for tensor in list(self._tensors.values()) if self._tensors else ():
@@ -99,8 +98,8 @@ class StateDictAliases:
                 return tensor.detach()
             return alias(tensor, self._tensors)
 
-        if _torch.is_dtensor(value):
-            return _torch.dtensor_like(value, lend(local_value(value)))
+        if _torch.dtensors.is_dtensor(value):
+            return _torch.dtensors.dtensor_like(value, lend(local_value(value)))
         if live or any(type(tensor) is ShardedState for tensor in take_apart(value)[1]):
             return map_value(value, lend)
         return value

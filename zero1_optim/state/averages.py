@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._registry import registry
 from ..comm.all_gather import Gather
+from ..comm.channel import ALONE
 from ..layout.dtensors import local_value
 from ..layout.parameters import Layout, listed, part_shape
 from ..layout.plan import Piece
@@ -22,7 +22,7 @@ from ..update.copy_pipeline import CopyPipeline, chunk_numel, in_chunks, pinned
 from .expression import Window
 from .reshard import reshard
 from .shard import Shard
-from .stand_in import HOST, Cell, stand_in
+from .stand_in import HOST, LOCK, Cell, stand_in
 
 KEY = "average"  # in an entry of the parts
 STATE_DICT_KEY = "weight_averages"
@@ -136,7 +136,9 @@ class Averages:
         chunks = in_chunks(pairs, lambda pair: pair[0].numel(), limit)
         for chunk in self._pipeline.carry(chunks, fetch):
             targets = [visiting.pop(id(part), part) for part, _ in chunk]
-            _torch.foreach_lerp_(targets, [own.to(part.dtype) for part, own in chunk], weight)
+            _torch.kernels.foreach_lerp_(
+                targets, [own.to(part.dtype) for part, own in chunk], weight
+            )
             for target, (part, _) in zip(targets, chunk):
                 if target is not part:
                     self._pipeline.download(part, target)
@@ -153,7 +155,7 @@ class Averages:
     # Swapping.
 
     @contextlib.contextmanager
-    def swapped(self, average: Average, meet: Callable[[], None]) -> Iterator[None]:
+    def swapped(self, average: Average, before_end: Callable[[], object]) -> Iterator[None]:
         """The rank's part of the weights waits in host memory."""
         layout, params = self._state.layout, list(average.params.values())
         parts = {param: entry[KEY] for param, entry in average.shard.parts.items()}
@@ -170,7 +172,7 @@ class Averages:
             yield
         finally:
             self.swaps -= 1
-            meet()
+            before_end()
             self._write(layout, params, kept)
 
     @torch.inference_mode(False)
@@ -186,9 +188,9 @@ class Averages:
                 (weights,) = gather.all([number])
                 for source, target in _ranges(parts[param], weights, layout.parts[number]):
                     target.copy_(source)
-        if any(written) and (channel := self._state.channel) is not None:
-            with channel.propagating_errors("the swapping of averaged weights"):
-                gather.share_all(written, channel.on)
+        if any(written):
+            with self._state.channel.propagating_errors("the swapping of averaged weights"):
+                self._state.channel.share_weights(gather, written)
 
     # Other layouts.
 
@@ -197,8 +199,7 @@ class Averages:
         self.detach_aliases()
         for average in self.all:
             shard, old = average.shard, average.shard.layout
-            if self._state.channel is not None:
-                shard.serve(self._state.channel)
+            shard.serve(self._state.channel)
             params = [p for p in listed(layout.params.groups) if id(p) in average.params]
             params = [p for p in dict.fromkeys(params) if _same_shape(average, p)]
             mine = {p: _divided(old, p) for p in params if self.pieces(p, layout)}
@@ -245,7 +246,7 @@ class Averages:
     def detach_aliases(self) -> None:
         """Gives stand-ins their values, before a change. Each rank calls this by itself."""
         for average in self.all:
-            with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+            with LOCK, torch.inference_mode(False), torch.no_grad():
                 for cell in list(average.shard.dependents):
                     if any(leaf.source is average.shard for leaf in cell.leaves):
                         cell.detach()
@@ -296,15 +297,13 @@ class Averages:
 
     def _append(self) -> Average:
         shard = Shard(self._state.layout, self._state.options, f"average {len(self.all)}")
-        if self._state.channel is not None:
-            shard.serve(self._state.channel)
+        shard.serve(self._state.channel)
         self.all.append(Average(shard))
         return self.all[-1]
 
     def _withdraw(self, average: Average) -> None:
-        if (channel := average.shard.channel) is not None:
-            channel.withdraw(average.shard.service.name)
-        average.shard.channel = None
+        average.shard.channel.withdraw(average.shard.service.name)
+        average.shard.channel = ALONE
 
     def _drop(self, average: Average) -> None:
         self._withdraw(average)
@@ -315,8 +314,7 @@ class Averages:
     def _changing(self, average: Average) -> Iterator[None]:
         with average.shard.changing(), torch.inference_mode(False), torch.no_grad():
             yield
-            if (channel := average.shard.channel) is not None:
-                channel.mark(set(average.shard.layout.params.devices))
+            average.shard.channel.mark(set(average.shard.layout.params.devices))
 
     def _home(self, param: Tensor) -> torch.device:
         return self._state.options.state_device(param.device)

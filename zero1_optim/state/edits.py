@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..comm.control import digest
-from ..layout.checksum import checksum
-from ..update.updater import State
+from ..layout.checksum import checksum, digest
+from ..update.values import State, map_value
 from . import metadata
 from .expression import Call, Expression, Leaf, evaluate
 from .metadata import Metadata, Unavailable
-from .reshard import map_value, wrapped
+from .reshard import wrapped
 from .shard import Ranges, Shard
 from .stand_in import HOST, ShardedState
 

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from .._stand_in import leaves, replaced
-from ..comm.control import digest
-from ..layout.checksum import checksum
+from ..layout.checksum import checksum, digest
 
 Address = tuple[int, Any, int]  # a parameter's id(), a key of its entry, a tensor in that value
 MAX_FETCHED = 48  # tensors whose addresses are sure to fit one request

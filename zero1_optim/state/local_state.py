@@ -5,8 +5,10 @@ that none is still reading. The parts change inside `changing`, and `publish` fo
 """
 
 import contextlib
+import functools
 import logging
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
@@ -14,22 +16,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._registry import registry
+from ..comm.channel import ALONE
 from ..layout.notice import notify_not_sharded
 from ..layout.options import Options
 from ..layout.parameters import Groups, Layout, Parameters, listed
 from ..update import offload
-from ..update.elementwise import Elementwise
+from ..update.choice import choose_updater
 from ..update.inner.inner_class import InnerClass
 from ..update.masters import MASTER
-from ..update.offload import OffloadedElementwise, OffloadedWholeShard
-from ..update.updater import State, Updater, extras
-from ..update.whole_shard import WholeShard
+from ..update.updater import Updater
+from ..update.values import State, extras, map_value
 from .averages import Averages
 from .edits import Edits, fingerprint
 from .plain_format import Loaded, PlainFormat
-from .reshard import map_value, reshard, with_strides_of
+from .reshard import reshard, with_strides_of
 from .shard import Shard
+from .stand_in import LOCK
 from .view import View
 
 _AWAITED = "the comparison of the ranks' edits to optimizer.state"
@@ -78,8 +80,9 @@ class LocalState:
     def lend(self, state_dict: Any) -> Any:
         if self.updater is None:
             return state_dict
-        registry.lenders.add(self)
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        _lenders.add(self)
+        _fetch_before_fork()
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             return self.view.aliases.lend(state_dict, self.view.state)
 
     def format(self, own_hooks: bool = False) -> PlainFormat:
@@ -106,7 +109,7 @@ class LocalState:
         if self.updater is None or not (view.active or view.aliases or self.shard.dependents):
             return None
         numbers = range(len(self.layout.params)) if numbers is None else numbers
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             view.aliases.end()
             if view.active:
                 edits = self.edits(view.entries(numbers))
@@ -124,7 +127,7 @@ class LocalState:
         """What the ranks have edited differently, if anything. All ranks call this together."""
         channel = self.shard.channel
         mine = edits.signatures() if edits else {}
-        if channel is None or channel.all_equal(mine, _AWAITED):
+        if channel.all_equal(mine, _AWAITED):
             return ""
         # Other edits may give the same values, as when a rank has only made a tensor whole.
         first, *others = channel.all_gather(mine, _AWAITED)
@@ -148,15 +151,14 @@ class LocalState:
         layout, parts = self.layout, self.shard.parts
         with self.shard.changing():
             if edits is not None:
-                with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+                with LOCK, torch.inference_mode(False), torch.no_grad():
                     for number in edits.entries.keys() & layout.parts.keys():
                         parts[layout.params.tensors[number]] = edits.part(number)
                     if self.view.active:
                         self._fold_extras()
             self.shard.bring_home()
             yield
-            if self.shard.channel is not None:
-                self.shard.channel.mark(set(self.layout.params.devices))
+            self.shard.channel.mark(set(self.layout.params.devices))
 
     @contextlib.contextmanager
     def stepping(self, edits: Edits | None, in_use: bool) -> Iterator[None]:
@@ -183,7 +185,7 @@ class LocalState:
 
     def publish(self, skip: Container[int] = ()) -> bool:
         """Returns whether the loop shares memory with a tensor, which therefore stays whole."""
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             self.shard.exchange_metadata(self.view.keep_replaced)
             return self.view.active and self.view.publish(skip)
 
@@ -232,10 +234,10 @@ class LocalState:
     def move_to(self, layout: Layout) -> None:
         """Moves the state to its owners under a new layout."""
         channel, view = self.shard.channel, self.view
-        if channel is not None:
+        if channel.size > 1:
             ranks = [channel.ranks[rank] for rank in channel.topology.sharing]
             self.inner_class.check_sums(layout.params.groups, ranks)
-        kind = self._kind(layout.params)
+        kind = choose_updater(layout.params, self.inner_class, self.options, channel)
         self.averages.move_to(layout)
         if kind is None and self.updater is None:
             return self.shard.move_to(layout)
@@ -274,13 +276,13 @@ class LocalState:
             view.get()
             if not offload.is_offloaded(self.options, params):  # else it goes to the host
                 view.make_whole(params.tensors)
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             view.aliases.end()
             view.claim({})
         self.shard.wait_for_readers()
         with self.shard.changing():
             self._replace_parts({})
-            self.updater = self.shard.channel = None
+            self.updater, self.shard.channel = None, ALONE
             self.averages.leave_channel()
             self._follow_casts(view.state)
         if keep:
@@ -302,22 +304,6 @@ class LocalState:
                     )
                 elif isinstance(value, Tensor) and id(param) in counts_on_device:
                     entry[key] = value.to(param.device)
-
-    def _kind(self, params: Parameters) -> type[Updater] | None:
-        """None where the user's class can run as it is."""
-        inner_class = self.inner_class
-        if params.distributed and not inner_class.elementwise:
-            raise ValueError(
-                f"{inner_class.name} may need whole tensors, and a rank has only a slice of a "
-                "DTensor; give DTensor parameters to one of torch's elementwise optimizers, such "
-                "as AdamW or SGD, or use the plain optimizer"
-            )
-        if offload.is_offloaded(self.options, params):
-            return OffloadedElementwise if inner_class.elementwise else OffloadedWholeShard
-        mastered = any(self.options.update_dtype(dtype) != dtype for dtype in params.dtypes)
-        if self.shard.channel is None and not mastered and not params.distributed:
-            return None
-        return Elementwise if inner_class.elementwise else WholeShard
 
     def _migrate(self, layout: Layout) -> tuple[dict[int, int], Loaded]:
         """The state of a parameter that leaves, or has a new shape, stays in the view."""
@@ -350,7 +336,7 @@ class LocalState:
     def install(self, loaded: Loaded, in_place: bool = False) -> None:
         """Replaces the state and the hyperparameters. As in torch, ``state`` is a new dict."""
         view = self.view
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             view.aliases.end()
             if in_place:
                 view.state.clear()
@@ -397,7 +383,7 @@ class LocalState:
 
     def let_go(self, orderly: bool) -> None:
         """What the loop still holds gets values of its own if ``orderly``, and else a lease."""
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             self.view.aliases.forget_entries()
             self.view.set(defaultdict(dict))
             if orderly:
@@ -411,16 +397,21 @@ class LocalState:
         self.updater = None
 
 
+_lenders = weakref.WeakSet[LocalState]()  # those that have made a state dict
+
+
 def _before_fork() -> None:
     """A child that saves a state dict could not reach the other ranks."""
-    for local in list(registry.lenders):
+    for local in list(_lenders):
         try:
-            with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+            with LOCK, torch.inference_mode(False), torch.no_grad():
                 local.view.aliases.end()
                 local.averages.detach_aliases()
         except RuntimeError as error:
             _log.error("%s", error)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+@functools.cache
+def _fetch_before_fork() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork)

@@ -15,7 +15,7 @@ from ..layout.options import Options
 from ..layout.parameters import Groups, Parameters, hyperparameters, listed
 from ..update.inner.inner_class import InnerClass
 from ..update.masters import MASTER
-from ..update.updater import State
+from ..update.values import State
 from .reshard import copy_value, unwrapped
 
 
@@ -35,7 +35,7 @@ class PlainFormat:
         self._inner_class, self._options, self._groups = inner_class, options, groups
         self._miniature, self._stand_ins = inner_class.miniature(groups, options.update_dtype)
         if not own_hooks:  # the optimizer object has them too, and runs them
-            _torch.clear_optimizer_hooks(self._miniature)
+            _torch.optim.clear_optimizer_hooks(self._miniature)
         self._initial = dict(self._miniature.state)  # what the constructor makes
 
     def pack(self, state: State) -> dict[str, Any]:

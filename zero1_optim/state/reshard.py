@@ -1,32 +1,23 @@
 """Optimizer state between layouts: the plain format is the layout with a single owner."""
 
-import contextlib
 import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._stand_in import StandIn
-from ..comm import codec
 from ..comm.rpc import MAX_ITEMS
 from ..layout.parameters import part_shape
 from ..layout.plan import Piece, Plan
-from ..update.updater import State
+from ..update.values import Deferred, State, map_value
 
 _BATCH_NUMEL = 1 << 22
 _UNDIVIDED = "undivided tensor, version 1"  # the one key of a dict that a part has in its place
 
 Read = Callable[[int, list[int]], Mapping[int, State]]  # a rank's state for some parameters
-
-
-class Deferred(NamedTuple):
-    """Stands for a value in state that has been read, so that one at a time takes memory."""
-
-    read: Callable[[], Any]
 
 
 def reshard(
@@ -122,22 +113,6 @@ def wrapped(value: Any) -> Any:
 
 def unwrapped(value: Any) -> Any:
     return value.get(_UNDIVIDED, value) if type(value) is dict else value
-
-
-def map_value(
-    value: Any, change: Callable[[Tensor], Tensor], other: Callable[[Any], Any] = lambda v: v
-) -> Any:
-    """A copy with each tensor changed, at any depth. What is opaque goes to ``other``."""
-    if type(value) in (Tensor, torch.nn.Parameter) or isinstance(value, StandIn):
-        return change(value)
-    if type(value) is dict:
-        return {key: map_value(item, change, other) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_value(item, change, other) for item in value)
-    if type(value) is not Deferred:
-        with contextlib.suppress(TypeError):
-            return codec.map_tensors(value, change)
-    return other(value)
 
 
 def copy_value(value: Any) -> Any:

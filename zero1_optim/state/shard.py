@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..comm import codec
-from ..comm.channel import Channel
+from ..comm.channel import ALONE, Channel
 from ..comm.versioned import VersionedService
 from ..layout.options import Options
 from ..layout.parameters import Layout
 from ..layout.plan import Piece
-from ..update.updater import State
+from ..update.values import State
 from . import metadata
 from .expression import Address, Leaf
 from .metadata import EntryMetadata
@@ -28,18 +28,13 @@ _KEPT = 2  # fetched tensors, so that a few reads in a row cost one fetch
 Ranges = list[tuple[int, int]]
 
 
-class _Lease:
-    """Held by all that may yet read the parts."""
-
-
 class Shard:
     def __init__(self, layout: Layout, options: Options, name: str = "state") -> None:
         self.layout, self.options = layout, options
         self.parts: State = defaultdict(dict)  # by parameter, beside the class's other items
-        self.channel: Channel | None = None
+        self.channel = ALONE
         self.service = VersionedService(name, _AWAITED, self._answer)
         self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._lease: _Lease | None = _Lease()
         self._metadata: dict[int, EntryMetadata] | None = (
             None  # of all parameters, by number, if known
         )
@@ -55,9 +50,8 @@ class Shard:
 
     def when_unused(self, action: Callable[[], None]) -> None:
         """Its optimizer has gone, but the loop may have kept the state, to hand it to the next."""
-        lease, self._lease = self._lease, None
         self._kept.clear()
-        weakref.finalize(lease, action).atexit = False
+        self.service.when_unused(action)
 
     # Changing. All ranks call these together.
 
@@ -100,11 +94,8 @@ class Shard:
             [[n, _pairs(entry)] for n, entry in mine.items() if entry != self._shared.get(n, {})],
             [[n, codec.encode(key, [])] for n, key in self._replaced if n in mine],
         ]
-        everyone, channel = [news], self.channel
-        if channel is not None:
-            everyone = channel.all_gather(
-                news if channel.topology.is_original else [[], []], _DOING
-            )
+        original = self.channel.topology.is_original
+        everyone = self.channel.all_gather(news if original else [[], []], _DOING)
         self._shared.update((n, _entry(pairs)) for changed, _ in everyone for n, pairs in changed)
         self._metadata = self._shared
         replaced = {
@@ -121,8 +112,7 @@ class Shard:
 
     def wait_for_readers(self) -> None:
         """Returns once no rank is still reading the parts as they are."""
-        if self.channel is not None:
-            self.channel.bitwise_or(b"\0", _DOING)
+        self.channel.barrier(_DOING)
 
     # Reading. Any rank may call these alone.
 
@@ -138,11 +128,11 @@ class Shard:
         self, address: Address, shape: torch.Size, dtype: torch.dtype, beside: "Shard | None" = None
     ) -> Leaf:
         """Of these parts, or of those ``beside`` them, which are served for as long."""
-        return Leaf(beside or self, address, shape, dtype, self._lease)
+        return Leaf(beside or self, address, shape, dtype, self.service.lease)
 
     def name(self, leaf: Leaf) -> Any:
         param, key, index = leaf.address
-        return self.channel and self.channel.number, self.layout.params.numbers[param], key, index
+        return self.channel.number, self.layout.params.numbers[param], key, index
 
     def ranges(self, number: int, shape: torch.Size) -> Ranges:
         """This rank's share of a tensor of some shape, in one parameter's state."""
@@ -160,7 +150,7 @@ class Shard:
 
     def fetch(self, leaves: list[Leaf], keep: bool) -> list[Tensor]:
         """Whole tensors on the host. They are the caller's own, unless we ``keep`` them."""
-        if keep and len(leaves) == 1 and self._lease is not None:
+        if keep and len(leaves) == 1 and self.service.lease is not None:
             address = leaves[0].address
             if address not in self._kept:
                 while len(self._kept) >= _KEPT:
@@ -217,7 +207,7 @@ class Shard:
         return by_element and len(self.layout.owners[number]) > 1
 
     def _ask(self, owner: int, **question: Any) -> Any:
-        if self.channel is None or owner == self.layout.rank:
+        if owner == self.layout.rank:
             return self.service.own(**question)
         return self.service.ask(self.channel, owner, **question)
 

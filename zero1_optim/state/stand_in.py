@@ -6,6 +6,8 @@ until the next joint operation. See Note [Parts and views].
 """
 
 import copy
+import functools
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,8 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._registry import registry
-from .._stand_in import RAW_METHODS, READING_METHODS, StandIn, leaves, replaced
+from .._stand_in import RAW_METHODS, READING_METHODS, StandIn, enable, leaves, replaced
 from .expression import (
     MAX_FETCHED,
     Blank,
@@ -30,6 +31,7 @@ from .expression import (
 
 aten = torch.ops.aten
 HOST = torch.device("cpu")
+LOCK = threading.RLock()  # a thread may save a state dict beside training
 
 _SMALL_NUMEL = 1 << 18
 _DEEPEST = 24  # a longer expression is evaluated, as a running sum would grow without end
@@ -131,15 +133,17 @@ class ShardedState(StandIn):
     lent: Any  # for a tensor of a state dict, the weak dict that lists them all
 
     @classmethod
-    @_torch.never_compile_callback
+    @_torch.compiler.never_compile_callback
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         others = [kind for kind in types if kind is not cls]
-        if any(issubclass(kind, StandIn) or _torch.is_dtensor_class(kind) for kind in others):
+        if any(
+            issubclass(kind, StandIn) or _torch.dtensors.is_dtensor_class(kind) for kind in others
+        ):
             return NotImplemented  # which comes back here with plain tensors
         kwargs = kwargs or {}
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             result = NotImplemented if others else _without_data(func, args, kwargs)
         return _with_data(func, args, kwargs) if result is NotImplemented else result
 
@@ -152,16 +156,16 @@ class ShardedState(StandIn):
         return self.lent is not None
 
     def plain(self) -> Tensor:
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             return Window.of(self).on(self.cell.make_whole())
 
     def read(self, device: torch.device | None = None, own: bool = False) -> Tensor:
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             whole = self.cell.read(device or self.device, own)
             return whole if self.is_entire else Window.of(self).on(whole)
 
     def dissolved(self) -> Tensor:
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             if type(self) is ShardedState:
                 self.cell.dissolve(even=self)
         return self
@@ -174,9 +178,9 @@ class ShardedState(StandIn):
         return self.detach()
 
     @data.setter
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def data(self, tensor: Tensor) -> None:
-        with registry.state_lock, torch.inference_mode(False):
+        with LOCK, torch.inference_mode(False):
             if self.is_lent:  # as in torch, it is the optimizer's own tensor that is assigned to
                 for other in [t for t in self.cell.stand_ins.values() if t is not self]:
                     if not other.is_lent and Window.of(other) == Window.of(self):
@@ -192,43 +196,48 @@ class ShardedState(StandIn):
         if on:
             self.requires_grad_()
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self) not in memo:
             whole = self.read(HOST if self.is_lent else None, own=True)
             memo[id(self)] = whole if self.is_entire else copy.deepcopy(whole)
         return memo[id(self)]
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def __reduce_ex__(self, protocol: Any) -> Any:
         """torch.save keeps every tensor until the file is written, so they go by the host."""
         whole = self.read(HOST, own=True)
         if self.is_lent or self.device == HOST:
             return whole.__reduce_ex__(protocol)
-        return _torch.rebuild_on_device, (whole, self.dtype, str(self.device), False)
+        return _torch.subclasses.rebuild_on_device, (whole, self.dtype, str(self.device), False)
 
 
 ShardedState.forward([*RAW_METHODS, "untyped_storage"], ShardedState.memory)
 ShardedState.forward(_RESHAPING, ShardedState.dissolved)
 ShardedState.forward(READING_METHODS, ShardedState.read)
-_torch.allow_foreach(ShardedState)
 
 
-@_torch.only_inline
+@_torch.compiler.only_inline
 def _before_new_parameter(data: Any) -> None:
     if type(data) is ShardedState:
         data.dissolved()
 
 
+@functools.cache
+def _install() -> None:
+    enable(ShardedState)
+    _torch.subclasses.before_new_parameter(_before_new_parameter)
+
+
 def stand_in(cell: Cell, window: Window | None = None, lent: Any = None) -> Any:
-    if "parameters" not in registry.watching:
-        registry.watching.add("parameters")
-        _torch.before_new_parameter(_before_new_parameter)
+    _install()
     window = window or cell.layout
-    tensor = _torch.make_wrapper_subclass(
+    tensor = _torch.subclasses.make_wrapper_subclass(
         ShardedState, *window[:2], window.offset, dtype=cell.dtype, device=cell.device
     )
-    _torch.forbid_data_pointer(tensor)  # C++ that asks for it gets an error, not a null pointer
+    _torch.subclasses.forbid_data_pointer(
+        tensor
+    )  # C++ that asks for it gets an error, not a null pointer
     tensor.cell, tensor.lent = cell, lent
     _enrol(tensor)
     return tensor
@@ -248,7 +257,7 @@ def become(tensor: Any, other: Tensor) -> None:
         if type(each) is ShardedState:
             for listing in (each.cell.stand_ins, each.lent or {}):
                 listing.pop(id(each), None)
-    _torch.swap(tensor, other)
+    _torch.subclasses.swap(tensor, other)
     if type(tensor) is ShardedState:
         _enrol(tensor)
 
@@ -266,7 +275,11 @@ def _with_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             "method, or do it inside `with optimizer.full_state():`"
         )
     # Collectives and other libraries' operators do not declare what they write.
-    shared = _torch.aliased_arguments(func, args, kwargs) if func.namespace == "aten" else None
+    shared = (
+        _torch.subclasses.aliased_arguments(func, args, kwargs)
+        if func.namespace == "aten"
+        else None
+    )
     kept = {id(t): t for t in leaves([args, [*kwargs.values()]] if shared is None else shared)}
     originals = {}
 
@@ -302,7 +315,7 @@ def _without_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     tags = func.tags
     if torch.Tag.nondeterministic_seeded in tags or isinstance(first.cell.value, Constant):
         return NotImplemented
-    written = list(leaves(_torch.aliased_arguments(func, args, kwargs)))
+    written = list(leaves(_torch.subclasses.aliased_arguments(func, args, kwargs)))
     if len(written) == 1 and written[0] is first and "out" not in kwargs:
         if torch.Tag.pointwise in tags or packet in _BY_ELEMENT or packet in _BY_POSITION:
             return _edit(func, first, args, kwargs)

@@ -7,17 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._registry import registry
-from ..comm.control import digest
-from ..layout.checksum import joined_bytes, sample
+from ..layout.checksum import digest, joined_bytes, sample
 from ..layout.dtensors import undistributed
 from ..layout.parameters import listed
-from ..update.updater import State
+from ..update.values import State
 from .edits import Edits
 from .local_state import LocalState
 from .plain_format import Loaded
 from .shard import Shard
-from .stand_in import HOST, ShardedState
+from .stand_in import HOST, LOCK, ShardedState
 from .view import View
 
 
@@ -33,7 +31,7 @@ def stage(local: LocalState, state_dict: Mapping[str, Any], own_hooks: bool = Fa
         stays = type(tensor) is ShardedState and tensor.dim()
         return local.options.state_device(tensor.device) if stays else HOST, tensor.dtype
 
-    with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+    with LOCK, torch.inference_mode(False), torch.no_grad():
         mine = {number: state_dict["state"].get(keys[number], {}) for number in layout.parts}
         edits = Edits(local.shard, mine, {}, place)
         parts = ((number, edits.part(number)) for number in edits.entries)
@@ -84,7 +82,7 @@ class Divided:
         self.header = {**state_dict, "state": state, "param_groups": groups}
         self._edits: Edits | None = None
         if local.updater is not None:
-            with registry.state_lock:
+            with LOCK:
                 known = local.shard.metadata()
                 self._edits = Edits(local.shard, self._entries, known, self._place)
 
@@ -96,7 +94,7 @@ class Divided:
         """By each parameter's id(). The entries of those that are left out are whole."""
         parts, layout = self._entries, self._local.layout
         if self._edits is not None:
-            with registry.state_lock, torch.no_grad():
+            with LOCK, torch.no_grad():
                 parts = {n: self._edits.part(n, copy=False) for n in layout.parts}
         return self._whole | {id(layout.params.tensors[n]): part for n, part in parts.items()}
 
@@ -115,8 +113,7 @@ def as_whole(
     layout, channel = local.layout, local.shard.channel
     shard = Shard(layout, local.options, "saved state")
     shard.parts.update((layout.params.tensors[number], part) for number, part in parts)
-    if channel is not None:
-        shard.serve(channel)
+    shard.serve(channel)
     shard.exchange_metadata()
     view = View(shard, lambda key: True)
     view.publish()
@@ -128,10 +125,9 @@ def as_whole(
         yield state_dict
         for holder in (state, state_dict):
             holder.clear()
-        with registry.state_lock:
+        with LOCK:
             view.claim({})  # for what a hook has kept
         shard.wait_for_readers()
     finally:
         local.keeps_dtypes = ()
-        if channel is not None:
-            channel.withdraw(shard.service.name)
+        channel.withdraw(shard.service.name)

@@ -15,14 +15,13 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._registry import registry
 from ..layout.dtensors import local_value
-from ..update.updater import State, extras
+from ..update.values import State, extras
 from . import metadata
 from .aliases import StateDictAliases
 from .expression import Address, Gone, Window
 from .shard import Shard
-from .stand_in import HOST, Cell, ShardedState, become, read_all, stand_in
+from .stand_in import HOST, LOCK, Cell, ShardedState, become, read_all, stand_in
 
 
 class View:
@@ -38,7 +37,7 @@ class View:
         self._pinned: set[int] = set()  # by id(): those of them whose memory has other holders
 
     def get(self) -> State:
-        with registry.state_lock:
+        with LOCK:
             self.used = True
             if not self.active:
                 self.publish()
@@ -146,7 +145,7 @@ class View:
             for tensor in _tensors_of(local_value(value))
             if type(tensor) is ShardedState
         }
-        with registry.state_lock, torch.inference_mode(False), torch.no_grad():
+        with LOCK, torch.inference_mode(False), torch.no_grad():
             lazy = [cell for cell in cells if not isinstance(cell.value, Tensor)]
             for cell, whole in zip(lazy, read_all(lazy)):
                 cell.set(whole)
@@ -175,8 +174,8 @@ class View:
         if before == data and list(map(id, made)) == list(map(id, tensors)):
             return old
         shape = self._shard.layout.params.shapes[number]
-        if _torch.is_dtensor(param) and isinstance(new, Tensor) and new.shape == shape:
-            return new if key == "step" else _torch.dtensor_like(param, new)
+        if _torch.dtensors.is_dtensor(param) and isinstance(new, Tensor) and new.shape == shape:
+            return new if key == "step" else _torch.dtensors.dtensor_like(param, new)
         return new
 
     def _tensor(
@@ -240,15 +239,17 @@ def _with_other_holders(tensors: Iterable[Tensor]) -> set[int]:
     by_storage: dict[int, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if isinstance(memory := _memory_of(tensor), Tensor) and not metadata.is_scalar(memory):
-            by_storage[_torch.storage_identity(memory)].append(tensor)
-    shared = (each for each in by_storage.values() if _torch.is_shared([*map(_memory_of, each)]))
+            by_storage[_torch.memory.storage_identity(memory)].append(tensor)
+    shared = (
+        each for each in by_storage.values() if _torch.memory.is_shared([*map(_memory_of, each)])
+    )
     return {id(tensor) for each in shared for tensor in each}
 
 
 def _is_alone(value: Any) -> bool:
     if type(value) is ShardedState:
         return len(value.cell.stand_ins) == 1
-    return type(value) is Tensor and _torch.storage_users(value) == 1
+    return type(value) is Tensor and _torch.memory.storage_users(value) == 1
 
 
 def _has_other_holders(mapping: dict[Any, Any], keys: list[Any]) -> bool:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..layout.plan import Piece
-
-State = dict[Any, Any]
+from .values import State
 
 # An update makes several passes over its tensors, which a CPU does faster within its cache.
 CPU_SLICE_NUMEL = 1 << 18
@@ -86,7 +85,7 @@ class Coalesced:
                 elements[key] = values
             else:
                 return False
-        self._elements = {key: _torch.flatten(values) for key, values in elements.items()}
+        self._elements = {key: _torch.kernels.flatten(values) for key, values in elements.items()}
         self._scalars = scalars
         return True
 

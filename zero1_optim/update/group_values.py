@@ -21,7 +21,7 @@ _RANKS_SHARE = "numerator_weighted"  # D-Adaptation keeps only its rank's term o
 
 
 class GroupValues:
-    def __init__(self, layout: Layout, channel: Channel | None) -> None:
+    def __init__(self, layout: Layout, channel: Channel) -> None:
         self._layout, self._channel = layout, channel
         self._written: list[set[str]] = []
 
@@ -45,7 +45,7 @@ class GroupValues:
         layout, channel = self._layout, self._channel
         groups, owners = layout.params.groups, self._group_owners(active)
         lacking = [n for n, ranks in enumerate(owners) if 0 < len(ranks) < layout.plan.world_size]
-        if channel is None or not lacking:
+        if not lacking:
             return
         written = [codec.encodable({k: groups[n][k] for k in self._written[n]}) for n in lacking]
         if channel.all_equal([sorted(values.items()) for values in written], _AWAITED):
@@ -73,7 +73,7 @@ class GroupValues:
         for group in groups:
             group[_RANKS_SHARE] = group[_RANKS_SHARE] / self._layout.plan.world_size
         yield
-        if groups and self._channel is not None:
+        if groups:
             shares = [float(group[_RANKS_SHARE]) for group in groups]
             mine = torch.tensor(shares, dtype=torch.float64, device="cpu")
             for group, total in zip(groups, self._channel.sum(mine, _AWAITED).tolist()):
@@ -88,7 +88,11 @@ class GroupValues:
 
 
 def _stamp(value: Any) -> int:
-    return _torch.version(value) if isinstance(value, Tensor) and not value.is_inference() else 0
+    return (
+        _torch.memory.version(value)
+        if isinstance(value, Tensor) and not value.is_inference()
+        else 0
+    )
 
 
 def _pack(values: dict[str, Any]) -> tuple[str, list[str]]:

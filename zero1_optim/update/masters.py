@@ -18,7 +18,7 @@ Pairs = list[tuple[Tensor, Tensor]]
 def copy_all(pairs: Pairs) -> None:
     """Copies the second tensor of each pair into the first."""
     for targets, sources in _alike(pairs):
-        _torch.foreach_copy_(targets, sources)
+        _torch.kernels.foreach_copy_(targets, sources)
 
 
 def take_up_edits(pairs: Pairs) -> None:
@@ -29,11 +29,14 @@ def take_up_edits(pairs: Pairs) -> None:
     for all_masters, all_weights in _alike(pairs):
         for cut in _batches(all_masters):
             masters = all_masters[cut]
-            master, weights = _torch.flatten(masters), _torch.flatten(all_weights[cut])
+            master, weights = (
+                _torch.kernels.flatten(masters),
+                _torch.kernels.flatten(all_weights[cut]),
+            )
             untouched = master.to(weights.dtype) == weights
             torch.where(untouched, master, weights.to(master.dtype), out=master)
             if master.data_ptr() != masters[0].data_ptr():  # a single tensor is not copied
-                _torch.foreach_copy_(masters, _torch.unflatten(master, masters))
+                _torch.kernels.foreach_copy_(masters, _torch.kernels.unflatten(master, masters))
 
 
 def _alike(pairs: Pairs) -> list[tuple[list[Tensor], list[Tensor]]]:

@@ -17,13 +17,13 @@ from ..gradients.step_gradients import StepGradients
 from ..layout.options import Options
 from ..layout.parameters import Layout, Parameters
 from ..layout.plan import Bucket, part_numel
-from ..state.reshard import map_value
 from .chunked_step import chunk_by_chunk
 from .copy_pipeline import CopyPipeline, chunk_numel, in_chunks, pinned
 from .elementwise import Elementwise
 from .masters import MASTER
 from .proxies import ProxyParam
-from .updater import State, Updater
+from .updater import Updater
+from .values import State, map_value
 from .whole_shard import WholeShard
 
 

@@ -4,7 +4,7 @@ import warnings
 
 from ..comm import codec
 from ..layout.parameters import Parameters, hyperparameters
-from .coalesced import State
+from .values import State
 
 
 def warn_if_unsavable(name: str, params: Parameters, state: State) -> None:

@@ -20,10 +20,11 @@ from ..gradients.step_gradients import StepGradients
 from ..layout.options import Options
 from ..layout.parameters import Layout, hyperparameters
 from ..layout.plan import Bucket
-from .coalesced import CPU_SLICE_NUMEL, State
+from .coalesced import CPU_SLICE_NUMEL
 from .inner.inner_class import InnerClass
 from .masters import MASTER, Pairs, copy_all, take_up_edits
 from .proxies import ProxyParam, make_proxies, own_ranges
+from .values import State
 
 
 class Updater:
@@ -35,7 +36,7 @@ class Updater:
         inner_class: InnerClass,
         options: Options,
         state: State,
-        channel: Channel | None,
+        channel: Channel,
     ) -> None:
         self.inner_class, self._channel = inner_class, channel
         self._update_dtype = options.update_dtype
@@ -52,7 +53,7 @@ class Updater:
             if proxy.tensor is not proxy.outer:
                 proxy.tensor.data = proxy.placeholder
         self._groups = list(self.inner.param_groups)
-        self._step = _torch.bare_step(self.inner)
+        self._step = _torch.optim.bare_step(self.inner)
         self.keywords: dict[str, Any] = {}  # of the running step
         self.whole_state: State = {}  # has the entries of the parameters that are left out
         self._turn = 0
@@ -161,7 +162,7 @@ class Updater:
         for home, new in moved:
             entry: Any = self.inner.state.get(new)
             for key, value in entry.items() if isinstance(entry, dict) else ():
-                if type(value) is Tensor and _torch.share_memory(value, home):
+                if type(value) is Tensor and _torch.memory.share_memory(value, home):
                     entry[key] = value.clone()
         copy_all(moved)
 
@@ -238,13 +239,8 @@ def gradients_of(proxies: list[ProxyParam], source: StepGradients, copies: bool)
             dtype = chosen[0].dtype.to_real()  # but a loss scale would underflow in fp16
             factor = factor.to(torch.float32 if dtype is torch.float16 else dtype)
         if copied:
-            _torch.foreach_mul_(chosen, factor)
+            _torch.kernels.foreach_mul_(chosen, factor)
             continue
-        for position, product in zip(positions, _torch.foreach_mul(chosen, factor)):
+        for position, product in zip(positions, _torch.kernels.foreach_mul(chosen, factor)):
             grads[position] = product.to(grads[position].dtype)
     return grads
-
-
-def extras(state: State) -> State:
-    """What a class keeps in ``state`` beside the parameters' entries."""
-    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}

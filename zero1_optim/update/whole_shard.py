@@ -21,7 +21,8 @@ from .group_values import GroupValues
 from .inner import packages
 from .proxies import ProxyParam, own_ranges
 from .savable import warn_if_unsavable
-from .updater import Updater, extras, gradients_of
+from .updater import Updater, gradients_of
+from .values import extras
 
 
 class WholeShard(Updater):
@@ -170,8 +171,7 @@ class WholeShard(Updater):
         like = torch.empty(0, dtype=dtype.to_real(), device=params.devices[0])
         mine = {at: grad for at, grad in grads.items() if at is not None and grad is not None}
         rows = packages.norms_of(mine, len(places), like.to(torch.promote_types(like.dtype, _WIDE)))
-        if self._channel is not None:
-            rows = self._channel.on(like.device).total(rows)
+        rows = self._channel.sum(rows, "the exchange of gradient norms")
         return (rows[0] / rows[1]).to(like)  # several ranks may hold copies of a shard
 
     def _forget_lent(self) -> None:

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from ... import _torch
-from ..._registry import registry
-from ..control import ControlPlane, digest
+from ...layout.checksum import digest
+from ..control import ControlPlane
 from ..watchdog import Watchdog
 
 _MARGIN = timedelta(seconds=30)  # our own time-out, which says more, should come first
@@ -41,13 +41,16 @@ class _Communicator:
 
         The device may lag behind the host, and a peer that goes on needs the last all-gather.
         """
-        if self.name not in registry.parked_communicators:  # so its team has failed
+        if self.name not in _parked:  # so its team has failed
             return self.watchdog.abort_at_exit(self.backend)
         stream = torch.get_device_module(self._device).current_stream(self._device)
         deadline = time.monotonic() + _DRAIN_SECONDS
         while not stream.query() and time.monotonic() < deadline:
             time.sleep(0.01)
-        _torch.abort(self.backend)
+        _torch.backends.abort(self.backend)
+
+
+_parked: dict[str, _Communicator] = {}  # by name
 
 
 class Communicators:
@@ -72,13 +75,17 @@ class Communicators:
         key = f"{device.type}/{digest(parts)}"
         if key not in self._held:
             members = next(part for part in parts if group.rank() in part)
-            make = _torch.backend_maker(group, device)
+            make = _torch.backends.backend_maker(group, device)
             if make is None:
                 return _fall_back(group, device, whole=len(parts) == 1)
             ranks = dist.get_process_group_ranks(group)
-            kind = f"{ranks}/{key}/{_torch.backend_settings(group, device)}/"
+            kind = f"{ranks}/{key}/{_torch.backends.backend_settings(group, device)}/"
             self._held[key] = self._unpark(kind, device) or self._make(
-                kind, make, members, device, max(timeout, _torch.group_timeout(group)) + _MARGIN
+                kind,
+                make,
+                members,
+                device,
+                max(timeout, _torch.groups.group_timeout(group)) + _MARGIN,
             )
             self._held[key].watchdog = self._watchdog
         self._watchdog.watch(self._held[key].backend, device)
@@ -106,27 +113,27 @@ class Communicators:
             while self._held:
                 _, communicator = self._held.popitem()
                 communicator.abort_at_exit.cancel()
-                _torch.shut_down(communicator.backend)
+                _torch.backends.shut_down(communicator.backend)
 
     def park(self) -> None:
         self._watchdog.stop()
         while self._held:
             _, communicator = self._held.popitem()
-            registry.parked_communicators[communicator.name] = communicator
+            _parked[communicator.name] = communicator
 
     def _unpark(self, kind: str, device: torch.device) -> _Communicator | None:
-        mine = [name for name in list(registry.parked_communicators) if name.startswith(kind)]
+        mine = [name for name in list(_parked) if name.startswith(kind)]
         if not any(self._control.bitwise_or(bytes([bool(mine)]), _AWAITED)):
             return None
         # Settings may name things that differ between ranks, so only the rest is compared.
         endings = self._control.all_gather([name.removeprefix(kind) for name in mine], _AWAITED)
         everywhere = set(endings[0]).intersection(*endings)
-        return registry.parked_communicators.pop(kind + min(everywhere)) if everywhere else None
+        return _parked.pop(kind + min(everywhere)) if everywhere else None
 
     def _make(
         self,
         kind: str,
-        make: _torch.BackendMaker,
+        make: _torch.backends.BackendMaker,
         members: Sequence[int],
         device: torch.device,
         timeout: timedelta,
@@ -142,7 +149,7 @@ class Communicators:
 def _fall_back(group: dist.ProcessGroup, device: torch.device, whole: bool) -> Any:
     problem = (
         "ShardedOptimizer cannot make a communicator of its own for the backend "
-        f"{_torch.backend_name(group, device)}"
+        f"{_torch.groups.backend_name(group, device)}"
     )
     if not whole:
         raise RuntimeError(f"{problem}, which shard_size needs; leave shard_size out")
@@ -155,7 +162,7 @@ def _fall_back(group: dist.ProcessGroup, device: torch.device, whole: bool) -> A
 
 
 def _run_each_collective(backend: Any, device: torch.device, nbytes: int) -> None:
-    reduce_scatter, all_gather = _torch.single_tensor_collectives(backend)
+    reduce_scatter, all_gather = _torch.backends.single_tensor_collectives(backend)
     shard = torch.zeros(max(nbytes // 4 // backend.size(), 8), dtype=torch.float32, device=device)
     whole = shard.new_zeros(len(shard) * backend.size())
     reduce_scatter(shard, whole).wait()

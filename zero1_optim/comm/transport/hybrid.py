@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...layout.topology import Topology
 from ..context import CommContext
+from ..host_copier import stream_apart
 from ..link import Link, Worker
-from ..rpc import stream_apart
 from .interface import Land, Summand, Transfer
 from .native import Native, as_real
 from .pairwise import Pairwise, add_up

@@ -67,7 +67,7 @@ class Native:
     ) -> None:
         self.name = f"{name} collectives"
         self._context, self._backend, self._waiter = context, backend, waiter
-        self._reduce_scatter, self._all_gather = _torch.single_tensor_collectives(backend)
+        self._reduce_scatter, self._all_gather = _torch.backends.single_tensor_collectives(backend)
         self._rank, self._size = backend.rank(), backend.size()
 
     def padding(self, bucket: Bucket) -> int:
@@ -144,7 +144,11 @@ class Native:
 
     def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
         """For work that may go on after the step, and so after a profile has ended."""
-        return collective(*args) if self._waiter is None else _torch.unprofiled(collective, *args)
+        return (
+            collective(*args)
+            if self._waiter is None
+            else _torch.autograd.unprofiled(collective, *args)
+        )
 
     def _track(self, work: Any, what: str, tensor: Tensor, then: Callable[[], None]) -> Transfer:
         awaited = f"the exchange of {what}"

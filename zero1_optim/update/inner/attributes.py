@@ -7,26 +7,31 @@ has made something from the shard's parameters, such as a list of them.
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
 
-# What every optimizer has, what ours adds, and what GradScaler sets for one step.
-_NOT_THE_CLASSES = {
-    *vars(Optimizer([{"params": []}], {})),
-    *("_engine", "_join_config", "_shard_again", "grad_scale", "found_inf"),
-}
+# What ours adds, and what GradScaler sets for one step.
+_OURS = {"_engine", "_join_config", "_shard_again", "grad_scale", "found_inf"}
 _KEPT = "_attributes_of_the_shard"
+
+
+@functools.cache
+def standard_attributes() -> frozenset[str]:
+    """Those that every optimizer has."""
+    return frozenset(vars(Optimizer([{"params": []}], {})))
 
 
 def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """Without methods that were replaced on the object, as a scheduler does with ``step``."""
+    others = standard_attributes() | _OURS
     return {
         name: value
         for name, value in vars(optimizer).items()
-        if name not in _NOT_THE_CLASSES and not hasattr(Optimizer, name)
+        if name not in others and not hasattr(Optimizer, name)
     }
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ... import _torch
-from ..._registry import registry
+from ...comm import codec
 from ...layout.parameters import Groups, hyperparameters, listed
 from ..masters import MASTER
 from . import packages
@@ -62,7 +62,7 @@ class InnerClass:
         self.writes_unseen = False  # whether autograd misses its updates
         self.unscales = False  # whether its step takes GradScaler's scale, as fused ones do
         self.needs_hessian = False  # whether its step must be given what it would get by autograd
-        registry.optimizer_packages |= packages.packages_of(cls)
+        codec.allowed_packages.update(packages.packages_of(cls))
         self._signature = inspect.signature(cls.__init__).parameters
         if [*self._signature][1:2] == ["model"]:
             raise TypeError(
@@ -95,7 +95,7 @@ class InnerClass:
     def note_object(self, optimizer: Optimizer) -> None:
         """``optimizer`` is the user's, over the whole model."""
         self.defaults = optimizer.defaults
-        self.unscales = vars(optimizer).pop(_torch.UNSCALES_ITSELF, self.unscales)
+        self.unscales = vars(optimizer).pop(_torch.optim.UNSCALES_ITSELF, self.unscales)
         if self.base is None:
             self._of_the_object = Attributes(optimizer, constructed=self.attributes is None)
 

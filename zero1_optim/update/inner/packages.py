@@ -22,7 +22,7 @@ _CLIP = "_get_clip_grad_norm"  # of timm's Lamb, which clips by the norm of all 
 Positions = list[list[int]]  # for each group, where the shard's tensors stand in the user's list
 
 
-@_torch.only_inline
+@_torch.compiler.only_inline
 def packages_of(cls: type) -> set[str]:
     return {base.__module__.partition(".")[0] for base in cls.__mro__} - {"torch", "builtins"}
 
@@ -107,7 +107,7 @@ def norms_of(grads: dict[int, Tensor], count: int, like: Tensor) -> Tensor:
     """Two rows: the norms of some parameters' gradients, and a 1 for each that is there."""
     rows = torch.zeros(2, count, dtype=like.dtype, device=like.device)
     if grads:
-        norms = [norm.to(like) for norm in _torch.foreach_norm(list(grads.values()))]
+        norms = [norm.to(like) for norm in _torch.kernels.foreach_norm(list(grads.values()))]
         where = torch.tensor(list(grads), device="cpu").to(like.device, non_blocking=True)
         rows[0, where], rows[1, where] = torch.stack(norms), 1
     return rows

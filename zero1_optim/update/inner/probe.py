@@ -237,7 +237,7 @@ class Probe:
         group = optimizer.param_groups[0]
         if "lr" in group:
             group["lr"] = max(group["lr"] or 0, _LEAST_RATE) * 1
-        step, start, calls = _torch.bare_step(optimizer), data[len(params) // 2, 0], 0
+        step, start, calls = _torch.optim.bare_step(optimizer), data[len(params) // 2, 0], 0
 
         def evaluate() -> Tensor:
             nonlocal calls
@@ -258,7 +258,7 @@ class Probe:
                     chunk_by_chunk(optimizer.param_groups, ([p] for p in params)) if turns else [0]
                 ):
                     step(optimizer, **({"closure": evaluate} if takes else {}))
-        unseen = saved.data_ptr() == middle.data_ptr() and not _torch.version(middle)
+        unseen = saved.data_ptr() == middle.data_ptr() and not _torch.memory.version(middle)
         return _Run(middle.detach(), start, calls, optimizer, unseen)
 
 
@@ -279,7 +279,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 def _collectives() -> dict[str, int]:
     world = dist.group.WORLD if dist.is_initialized() else None
-    return {} if world is None else _torch.operations_started(weakref.ref(world))
+    return {} if world is None else _torch.groups.operations_started(weakref.ref(world))
 
 
 def _has_other_state(optimizer: Optimizer) -> bool:

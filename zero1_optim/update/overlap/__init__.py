@@ -4,7 +4,3 @@ No read may see a weight that has not arrived. The `guard` makes every operator 
 first forward passes show which parameters other code uses (`uses`). Those are awaited in
 ``step()``, as is any whose memory has another holder. `overlap` ties the two to an optimizer.
 """
-
-
-def _before_forward(*args: object) -> None:
-    """Pickles of models that 0.1 wrote name this hook, so the name must stay."""

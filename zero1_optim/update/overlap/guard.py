@@ -5,6 +5,7 @@ memory that has an extra dispatch key, which sees TorchScript and C++ too. A raw
 taken in C++ raises. Hiding a parameter and putting it back take some 20 µs of the host's time.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch
-from ..._registry import registry
+from ..._sections import section
 from ..._stand_in import leaves
 
 REMEDY = (
@@ -30,6 +31,9 @@ _READS_NO_DATA = {
 }
 _LOCK = threading.RLock()  # a thread may save the model beside training
 
+# By id(), each hidden parameter with its data, and what waits for that.
+arriving: dict[int, tuple[Tensor, Tensor, Callable[[], None]]] = {}
+
 
 class _Arriving(nn.Parameter):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -37,12 +41,12 @@ class _Arriving(nn.Parameter):
         return nn.Parameter(*args, **kwargs)
 
     @classmethod
-    @_torch.never_compile_callback
+    @_torch.compiler.never_compile_callback
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in _READS_NO_DATA and reveal(leaves([args, list(kwargs.values())])):
             return func(*args, **kwargs)
-        with _torch.without_torch_function():
+        with _torch.subclasses.without_torch_function():
             return func(*args, **kwargs)
 
     def as_subclass(self, cls: Any) -> Any:
@@ -53,8 +57,8 @@ class _Arriving(nn.Parameter):
 def hide(param: Tensor, blank: Tensor, wait: Callable[[], None]) -> None:
     """``blank`` is from `blank_like`."""
     with _LOCK:
-        registry.arriving[id(param)] = param, param.data, wait
-        _torch.set_data_unguarded(param, blank)
+        arriving[id(param)] = param, param.data, wait
+        _torch.guard.set_data_unguarded(param, blank)
         param.__class__ = _Arriving
 
 
@@ -62,34 +66,41 @@ def reveal(values: Iterable[Any]) -> bool:
     """Waits for those that are hidden parameters. Returns whether there were any."""
     hidden = [value for value in values if type(value) is _Arriving]
     for param in hidden:
-        with _LOCK:
-            if id(param) in registry.arriving:
-                _, data, wait = registry.arriving[id(param)]
-                with _torch.phase("await_parameter"):
+        with _LOCK, section("a wait for parameters"):
+            if id(param) in arriving:
+                _, data, wait = arriving[id(param)]
+                with _torch.autograd.phase("await_parameter"):
                     wait()
-                with _torch.without_torch_function():
-                    _torch.set_data_unguarded(param, data)
+                with _torch.subclasses.without_torch_function():
+                    _torch.guard.set_data_unguarded(param, data)
                 param.__class__ = nn.Parameter  # type: ignore[assignment]
-                del registry.arriving[id(param)]
+                del arriving[id(param)]
     return bool(hidden)
 
 
 def reveal_all() -> None:
-    reveal([param for param, *_ in list(registry.arriving.values())])
+    reveal([param for param, *_ in list(arriving.values())])
+
+
+@functools.cache
+def _install() -> object:
+    """The cache keeps the kernels registered."""
+    _torch.subclasses.before_new_parameter(lambda data: reveal([data]))
+    _torch.guard.before_cuda_graph_replay(reveal_all)
+    return _torch.guard.guard_operators(_before_operator)
 
 
 def blank_like(param: Tensor) -> Tensor:
-    if registry.guard is None:
-        registry.guard = _torch.guard_operators(_before_operator)
-        _torch.before_new_parameter(lambda data: reveal([data]))
-        _torch.before_cuda_graph_replay(reveal_all)  # which has kept the pointers
+    _install()
     with torch.inference_mode(False):
-        return _torch.guarded_blank(param)
+        return _torch.guard.guarded_blank(param)
 
 
-@_torch.never_compile_callback
+@_torch.compiler.never_compile_callback
 def _before_operator(arguments: list[Any]) -> None:
     tensors = [value for value in leaves(arguments) if isinstance(value, Tensor)]
     reveal(tensors)
-    if any(map(_torch.is_guarded, tensors)):  # C++ has copied a hidden one without an operator
+    if any(
+        map(_torch.guard.is_guarded, tensors)
+    ):  # C++ has copied a hidden one without an operator
         raise RuntimeError(REMEDY)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import _torch
-from ..._registry import registry
+from ... import _torch, ddp
 from ...comm.all_gather import Gather
 from ...layout.options import enabled
 from ...layout.parameters import Parameters
@@ -46,12 +45,13 @@ class Overlap:
         for uses in self._models.values():
             uses.passes = 0
         if self._allowed and self._pays:
-            _watch_wrappers(self)
+            _overlaps.add(self)
+            ddp.watch_outputs(_after_forward, _explain)
 
     def ask_for(self, model: nn.Module) -> None:
         """It is then on for any sizes and on the CPU too, and the model needs no wrapper."""
 
-        @_torch.never_compile
+        @_torch.compiler.never_compile
         def after_forward(model: nn.Module, args: Any, output: Any) -> None:
             if not self.note_forward(model, output):
                 handle.remove()
@@ -64,7 +64,7 @@ class Overlap:
         """Returns whether it has yet to see a pass with gradients."""
         uses = self._models.setdefault(model, Uses())
         if uses.passes < _WATCHED_PASSES:
-            uses.note(model, _torch.tensors_in(output))
+            uses.note(model, _torch.modules.tensors_in(output))
             found = (pair for each in list(self._models) for pair in compiled_modules(each))
             self._compiled = [(weakref.ref(module), name) for module, name in dict(found).items()]
         return not uses.passes
@@ -90,7 +90,7 @@ class Overlap:
             for number, param in enumerate(self._params.tensors)
             if type(param) is nn.Parameter
             and any(uses.is_guardable(param) for uses in models)
-            and not _torch.has_other_holders(param)
+            and not _torch.memory.has_other_holders(param)
         }
 
     def leave_under_way(self, gather: Gather, chosen: set[int]) -> None:
@@ -121,7 +121,8 @@ class Overlap:
         self._call_guards = [
             _CompiledCallGuard(m, name) for m, name in modules if m is not None and name in vars(m)
         ]
-        _watch_compiler(self)
+        _overlaps.add(self)
+        _watch_compiler()
 
     def drain_pending_gathers(self) -> None:
         """Waits for every parameter."""
@@ -135,7 +136,7 @@ class Overlap:
     def close(self) -> bool:
         """Returns whether parameters are under way. They keep their guard, which removes itself."""
         arriving, self._allowed = self._gather is not None, False
-        registry.overlaps.discard(self)
+        _overlaps.discard(self)
         while self._hooks:
             self._hooks.pop().remove()
         self._gather, self._hidden, self._call_guards, self._params = None, [], [], None
@@ -148,14 +149,14 @@ class _CompiledCallGuard:
     def __init__(self, module: nn.Module, name: str) -> None:
         self._module, self._name, self.running = weakref.ref(module), name, False
         self._compiled: Callable[..., Any] = vars(module)[name]
-        vars(module)[name] = self._call = _torch.skip_only_this(self._run)
+        vars(module)[name] = self._call = _torch.compiler.skip_only_this(self._run)
 
     def remove(self) -> None:
         if (module := self._module()) is not None and vars(module).get(self._name) is self._call:
             vars(module)[self._name] = self._compiled
         self._call = self._compiled
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def _open(self) -> None:
         self.remove()
         if (module := self._module()) is not None:
@@ -174,33 +175,27 @@ def _current_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).current_stream(device)
 
 
-def _watch_wrappers(overlap: Overlap) -> None:
-    registry.overlaps.add(overlap)
-    if "forward" not in registry.watching:
-        registry.watching.add("forward")
-        _torch.around_ddp_module(_after_forward, _explain)
+_overlaps = weakref.WeakSet[Overlap]()
 
 
-def _watch_compiler(overlap: Overlap) -> None:
-    registry.overlaps.add(overlap)
-    if "compiler" not in registry.watching:
-        registry.watching.add("compiler")
-        _torch.before_compilation(_before_compilation)
+@functools.cache
+def _watch_compiler() -> None:
+    _torch.compiler.before_compilation(_before_compilation)
 
 
-@_torch.never_compile
+@_torch.compiler.never_compile
 def _after_forward(model: nn.Module, output: Any) -> None:
-    for overlap in list(registry.overlaps) if torch.is_grad_enabled() else ():
+    for overlap in list(_overlaps) if torch.is_grad_enabled() else ():
         overlap.note_forward(model, output)
 
 
-@_torch.never_compile
+@_torch.compiler.never_compile
 def _explain(error: RuntimeError) -> None:
-    if registry.arriving and _torch.is_about_data_pointer(error):
+    if guard.arriving and _torch.subclasses.is_about_data_pointer(error):
         raise RuntimeError(guard.REMEDY) from error
 
 
 def _before_compilation() -> None:
-    for overlap in list(registry.overlaps):
+    for overlap in list(_overlaps):
         overlap.note_compilation()
     guard.reveal_all()

@@ -29,7 +29,7 @@ class Uses:
             for receiver, _ in node.next_functions:
                 if hasattr(receiver, "variable"):
                     self._seen.add(id(receiver.variable))
-                    if not _torch.is_builtin_node(node):
+                    if not _torch.autograd.is_builtin_node(node):
                         opaque.add(id(receiver.variable))
                 elif receiver is not None and receiver not in known:
                     known.add(receiver)
@@ -47,7 +47,7 @@ class Uses:
 
 def compiled_modules(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """The outermost ones, each with the attribute that holds its compiled function."""
-    if (name := _torch.compiled_attribute(module)) is not None:
+    if (name := _torch.compiler.compiled_attribute(module)) is not None:
         yield module, name
     else:
         for child in module.children():
