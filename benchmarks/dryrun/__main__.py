@@ -4,6 +4,7 @@ import argparse
 import itertools
 import sys
 
+from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun.cells import Case, Cell, Contender
 from benchmarks.dryrun.machines import MACHINES
 from benchmarks.dryrun.options import parse_options
@@ -12,7 +13,6 @@ from benchmarks.dryrun.report import Report
 from benchmarks.dryrun.results import Entry, Result
 from benchmarks.dryrun.simulator import Simulator
 from benchmarks.dryrun.timeline import write_timeline
-from benchmarks.errors import BenchmarkError
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.errors import BenchmarkError
+from benchmarks.common.errors import BenchmarkError
 
 
 @dataclass(frozen=True)

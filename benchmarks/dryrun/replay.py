@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun.machines import Machine
 from benchmarks.dryrun.trace import STEP, Trace
-from benchmarks.errors import BenchmarkError
 
 
 class Span(NamedTuple):

@@ -6,10 +6,10 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun.machines import MACHINES
 from benchmarks.dryrun.results import Result
 from benchmarks.dryrun.table import LEGEND, format_table
-from benchmarks.errors import BenchmarkError
 
 
 class Report:

@@ -19,11 +19,11 @@ from multiprocessing.connection import Connection, wait
 
 import torch.distributed as dist
 
+from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun.cells import Cell
 from benchmarks.dryrun.contenders import IMPORTS
 from benchmarks.dryrun.rank import record
 from benchmarks.dryrun.trace import Recording
-from benchmarks.errors import BenchmarkError
 from tests import simdevice
 
 _TIMEOUT = timedelta(minutes=10)

@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun.cache import ROOT, Cache
 from benchmarks.dryrun.cells import DEFAULT_RANKS, DEFAULT_WARM_UP, Case, Cell, Contender
 from benchmarks.dryrun.results import Entry
 from benchmarks.dryrun.trace import Recording
-from benchmarks.errors import BenchmarkError
 
 CACHE = ROOT / "build" / "dryrun"
 # Collecting garbage would only slow the imports down.

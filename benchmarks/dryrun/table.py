@@ -1,8 +1,8 @@
 """Formats a case's figures as a Markdown table."""
 
+from benchmarks.common.markdown import table_lines
 from benchmarks.dryrun.machines import MACHINES
 from benchmarks.dryrun.results import Result
-from benchmarks.markdown import table_lines
 
 _RATES = "\n".join(f"  {name}: {machine.describe()}" for name, machine in MACHINES.items())
 LEGEND = f"""\

@@ -9,11 +9,11 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun import cache
 from benchmarks.dryrun.cells import Case, Cell, Contender, Shape
 from benchmarks.dryrun.simulator import Simulator
 from benchmarks.dryrun.trace import Op
-from benchmarks.errors import BenchmarkError
 from tests import simdevice
 from tests.harness import need_simulated_device, run
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.cases import CASES
 from benchmarks.memory import PeakMeter, can_measure
-from benchmarks.results import Entry, Result
+from benchmarks.speed.race.cases import CASES
+from benchmarks.speed.race.results import Entry, Result
 from tests.harness import cpu_only, ranks
 
 
@@ -23,7 +23,7 @@ def test_race_measures_every_contender(tmp_path):
     if not hasattr(torch.cpu.Stream, "record_event"):  # without which FSDP2 fails on the CPU
         names.remove("fsdp2")
     finished = subprocess.run(
-        [sys.executable, "-m", "benchmarks.race", "--cases", "tiny", "--device", "cpu"]
+        [sys.executable, "-m", "benchmarks.speed.race", "--cases", "tiny", "--device", "cpu"]
         + ["--output", str(tmp_path), "--contenders", *names],
         cwd=Path(__file__).parents[2],
         capture_output=True,

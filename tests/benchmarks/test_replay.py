@@ -5,11 +5,11 @@ import json
 
 import pytest
 
+from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun.machines import Machine
 from benchmarks.dryrun.replay import Replay
 from benchmarks.dryrun.timeline import write_timeline
 from benchmarks.dryrun.trace import STEP, Op
-from benchmarks.errors import BenchmarkError
 
 # A byte takes a second anywhere, and all else is free.
 FREE = {field.name: 0 for field in dataclasses.fields(Machine)}

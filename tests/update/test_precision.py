@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.precision import loss_curve
+from benchmarks.accuracy.precision import loss_curve
 from tests.harness import cpu_only, ranks
 from tests.reference import (
     ADAMW,

@@ -1,0 +1,1 @@
+"""What several benchmarks share: the model, the contenders, local jobs and tables."""

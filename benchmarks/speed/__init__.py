@@ -1,0 +1,1 @@
+"""What a step costs in time: measured on real ranks, and counted on the simulated device."""
