@@ -1,7 +1,6 @@
 """What one rank does: train on the dry device until the steps repeat, and keep the last two."""
 
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,7 @@ import torch.distributed as dist
 from benchmarks.dryrun.cells import Cell
 from benchmarks.dryrun.contenders import Trainer
 from benchmarks.dryrun.meetings import Meetings
-from benchmarks.dryrun.trace import STEP, Op, Recording, Trace
+from benchmarks.dryrun.trace import STEP, Op, Recording, Trace, repeats
 from tests import simdevice
 
 _MOST_TRIES = 5  # steps after the warm-up in which to find one that repeats the one before
@@ -42,7 +41,7 @@ def record(cell: Cell, rank: int, store: dist.Store, timeout: timedelta) -> Reco
             continue
         before, last = last, simdevice.take_trace()
         # Had the step before left less under way than this one, the rest would go uncharged.
-        steady = _work(before) == _work(last)
+        steady = repeats(before, last)
         if before and not cell.quick:
             steady = _on_all_ranks(steady)
         if steady:
@@ -50,11 +49,6 @@ def record(cell: Cell, rank: int, store: dist.Store, timeout: timedelta) -> Reco
     trace = [*meetings.resolve(before + last), tuple(Op("mark", name=STEP))]
     peak = simdevice.counts()["peak"]
     return Recording(trace, trainer.parameters, peak, startup_peak, steps, steady)
-
-
-def _work(trace: Trace) -> list[tuple[Any, ...]]:
-    """Without the numbers of streams, events and jobs, which differ from step to step."""
-    return [(kind, name, nbytes) for kind, _, name, nbytes, *_ in trace]
 
 
 def _on_all_ranks(holds: bool) -> bool:

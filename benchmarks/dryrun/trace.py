@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 STEP = "step begins"  # the mark before a step's first forward pass
+_SLACK_BYTES = 1 << 16  # less than any machine moves in the latency of one launch
 
 
 class Op(NamedTuple):
@@ -23,6 +24,19 @@ class Op(NamedTuple):
 
 # Plain tuples in the order of `Op`, which load and unpack several times faster.
 Trace = list[tuple[str, int, str, int, int, int, int]]
+
+
+def repeats(before: Trace, after: Trace) -> bool:
+    """Whether two steps ask for the same work. Streams, events and jobs have new numbers in each.
+
+    Sizes may differ a little: zero1_optim compares the ranks' weights by samples, whose places
+    move from step to step, and whose count changes with them.
+    """
+    return len(before) == len(after) and all(
+        (old.kind, old.name) == (new.kind, new.name)
+        and abs(old.nbytes - new.nbytes) <= _SLACK_BYTES
+        for old, new in zip(map(Op._make, before), map(Op._make, after))
+    )
 
 
 @dataclass

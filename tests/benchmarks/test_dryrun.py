@@ -13,7 +13,7 @@ from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun import cache
 from benchmarks.dryrun.cells import Case, Cell, Contender, Shape
 from benchmarks.dryrun.simulator import Simulator
-from benchmarks.dryrun.trace import Op
+from benchmarks.dryrun.trace import Op, repeats
 from tests import simdevice
 from tests.harness import need_simulated_device, run
 
@@ -49,6 +49,16 @@ def test_a_change_to_the_product_outdates_only_its_own_recordings(tmp_path, monk
     assert list(map(cache.Cache(tmp_path).load, cells)) == [["ddp"], ["ours"]]
     (product / "new.py").write_text("pass")
     assert list(map(cache.Cache(tmp_path).load, cells)) == [["ddp"], None]
+
+
+def test_a_step_repeats_another_unless_its_work_differs():
+    def step(nbytes, key=0, name="aten::cat"):
+        return [Op("kernel", name=name, nbytes=nbytes), Op("record", key=key)]
+
+    assert repeats(step(37124), step(36868, key=5))
+    assert not repeats(step(1 << 30), step((1 << 30) + (1 << 20)))
+    assert not repeats(step(8), step(8, name="aten::mul"))
+    assert not repeats(step(8), step(8) * 2) and not repeats([], step(8))
 
 
 def test_large_tensors_are_traced_and_take_no_memory():
@@ -108,7 +118,7 @@ def test_from_python(tmp_path):
         with pytest.raises(BenchmarkError, match="grad_sync must be one of"):
             simulator.measure(case, "ours:grad_sync=never", ranks=2)
         exact = simulator.measure(case, "ours:shard_size=2", ranks=4)
-        assert simulator.measure(case, "ours:shard_size=2", ranks=4) == exact
+        assert exact.steady and simulator.measure(case, "ours:shard_size=2", ranks=4) == exact
         quick = simulator.measure(case, "ours:shard_size=2", ranks=4, quick=True)
         assert quick.ms == pytest.approx(exact.ms, rel=0.05)
         assert simulator.measure(case, "ours:offload_state,master_dtype=fp32", ranks=1).copied_bytes

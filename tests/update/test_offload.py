@@ -2,14 +2,15 @@
 
 import copy
 import functools
+import io
 
 import pytest
 import torch
 from torch import nn
 
-from tests import simdevice
+from tests import packages, simdevice
 from tests.engine.test_device import start, steady
-from tests.harness import SIMULATED, cpu_only, ranks
+from tests.harness import SIMULATED, cpu_only, ranks, run
 from tests.reference import (
     ADAMW,
     SGD,
@@ -28,6 +29,7 @@ from zero1_optim import estimate_memory, load_checkpoint, save_checkpoint
 from zero1_optim.__main__ import main
 
 on_device = functools.partial(ranks, backend=SIMULATED)
+MASTERS = {"master_dtype": torch.float32}
 
 
 def tensors(job):
@@ -130,7 +132,7 @@ class Counting(torch.optim.Optimizer):
 
 @on_device(1, 2)
 def test_the_result_is_the_same_bit_for_bit():
-    def run(optimizer, options, offload_state):
+    def result(optimizer, options, offload_state):
         job = Job(True, lambda: mlp(bias=optimizer["cls"] is not muon), False, options)
         options.update(offload_state=offload_state, bucket_cap_mb=TINY_BUCKETS)
         job.module.to(torch.bfloat16 if "master_dtype" in options else torch.float32)
@@ -150,10 +152,100 @@ def test_the_result_is_the_same_bit_for_bit():
         ({"cls": Counting, "where": "object"}, {}),
         ({"cls": Counting}, {}),
     ):
-        off, on = (run(optimizer, options, offload_state) for offload_state in (False, True))
+        off, on = (result(optimizer, options, offload_state) for offload_state in (False, True))
         assert_same(on, off, 0)
         assert (Counting.calls == 2) == (optimizer.get("where") == "object") or size() > 1
     assert size() > 1 or Counting.calls > 2
+
+
+def bitsandbytes_class(name):
+    """The package's kernel for the CPU is written in Python, and so serves the device too."""
+    cls = getattr(packages.load("bitsandbytes").optim, name)
+    kernel = packages.load("bitsandbytes.backends.cpu.ops")._optimizer_update_8bit_blockwise_cpu
+    torch.library.impl("bitsandbytes::optimizer_update_8bit_blockwise", "PrivateUse1", kernel)
+    return cls
+
+
+def plain_tensors(value):
+    """Quantised state is a subclass that keeps its codes and scales in attributes."""
+    if hasattr(value, "__tensor_flatten__"):
+        value = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, list):
+        return [tensor for item in value for tensor in plain_tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) and value.dim() else []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("package", "name"),
+    [("bitsandbytes", "AdamW8bit"), ("torchao", "AdamW8bit"), ("torchao", "AdamW4bit")],
+)
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_quantised_adam(package, name, world_size, tmp_path):
+    def make(cls, sharded, dtype, **options):
+        def model():
+            return nn.Sequential(nn.Linear(7, 64), *(nn.Linear(64, 64) for _ in range(12))).to(
+                dtype
+            )
+
+        job = Job(sharded, model, size() > 1, {"bucket_cap_mb": 0.02, **options})
+        job.opt = job.optimizer(job.module.parameters(), cls, lr=0.01)
+        return job
+
+    def result(job):
+        state = job.opt.state_dict()["state"]
+        return copy.deepcopy((job.module.state_dict(), plain_tensors(state)))
+
+    def check_offloaded(job):
+        held = plain_tensors(list(job.opt.local_state().values()))
+        assert any(tensor.dtype is torch.uint8 for tensor in held)
+        assert all(tensor.is_cpu for tensor in held)
+        job.backward(job.loss(0))
+        simdevice.load().reset()
+        job.opt.step()
+        counts, nbytes = simdevice.counts(), sum(tensor.nbytes for tensor in held)
+        print(nbytes, counts)
+        assert counts["pageable_copies"] == counts["freed_in_use"] == 0
+        assert counts["pinned_allocations"] <= 2  # for the ranks' checks
+        assert counts["bytes_to_host"] == pytest.approx(nbytes, rel=0.05)
+        assert all(t.is_pinned() for t in plain_tensors(list(job.opt.local_state().values())))
+
+    def body():
+        if package == "torchao":
+            cls = getattr(packages.load("torchao.optim"), name)
+        else:
+            cls = bitsandbytes_class(name)
+        for dtype, options in ((torch.float32, {}), (torch.bfloat16, MASTERS)):
+            on, off = (make(cls, True, dtype, offload_state=v, **options) for v in (True, False))
+            for job in (on, off):
+                train(job, 3, clip)
+            check_offloaded(on)
+            off.backward(off.loss(0))
+            off.opt.step()
+            assert_same(result(on), result(off), 0)
+            if not options and size() == 1:
+                train(plain := make(cls, False, dtype), 3, clip)
+                plain.backward(plain.loss(0))
+                plain.opt.step()
+                assert_same(result(on), result(plain), 0)
+            save_checkpoint(tmp_path, on.module, on.opt)
+            resumed = make(cls, True, dtype, offload_state=True, **options)
+            load_checkpoint(tmp_path, resumed.module, resumed.opt)
+            torch.save(off.opt.state_dict(), file := io.BytesIO())
+            on.opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+            for job in (on, resumed, off):
+                train(job, 2)
+            for job in (on, resumed):
+                check_offloaded(job)
+            off.backward(off.loss(0))
+            off.opt.step()
+            assert_same([result(on), result(resumed)], [result(off)] * 2, 0)
+
+    if not packages.installed(package):
+        pytest.skip(f"needs {package}")
+    run(world_size, body, backend=SIMULATED, timeout=200)
 
 
 @cpu_only

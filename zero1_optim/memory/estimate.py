@@ -1,9 +1,15 @@
-"""How many bytes a rank will hold, worked out with no process group and no training."""
+"""How many bytes a rank will hold, worked out with no process group and no training.
 
+It makes the plan that the ranks would make, and lets the optimizer's class step a meta tensor of
+each kind to learn the size of its state. What rests between steps is then exact. *Staging* is the
+larger of what backward and the step hold for a moment, which is modelled and not measured.
+"""
+
+import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +17,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ..layout.options import Options
-from ..layout.parameters import Groups, Parameters, Partition, hyperparameters, listed
-from ..layout.plan import make_plan
+from ..layout.parameters import Groups, Parameters, hyperparameters, listed
+from ..layout.plan import Plan, make_plan
 from ..layout.topology import Topology
 from ..layout.traits import traits_of
 from ..state.averages import dtype_of_average
-from ..update.conveyor import CHUNKS_ON_DEVICE, chunk_numel
+from ..update.conveyor import CHUNKS_ON_DEVICE, chunk_numel, in_chunks
 from ..update.inner import InnerClass, check_constructor
 from ..update.partition import Partitioner
+from . import backward
 from .count import parse_count
 from .trial import trial_state_bytes
 
@@ -82,6 +89,7 @@ def estimate_memory(
     offload_state: bool = False,
     shard_size: int | None = None,
     weight_averages: int = 0,
+    tied_embedding: bool | None = None,
     **kw: Any,
 ) -> MemoryEstimate:
     """The memory that ``ShardedOptimizer(base_cls, params, ...)`` will take on the fullest rank.
@@ -98,6 +106,8 @@ def estimate_memory(
         world_size: the number of ranks.
         shard_size: for ``"node"``, pass the number of ranks on a node.
         weight_averages: how many `WeightAverage` objects there will be.
+        tied_embedding: whether the largest matrix is both the embedding and the output layer. By
+            default it is, if it comes first in its group and no other has its size.
         dtype: that of the floating-point parameters. Default: their own, or fp32 for a count.
 
     The other arguments are those of ShardedOptimizer.
@@ -110,6 +120,8 @@ def estimate_memory(
         raise ValueError(
             f"weight_averages must be a whole number from 0 up, not {weight_averages!r}"
         )
+    if not isinstance(tied_embedding, bool | None):
+        raise ValueError(f"tied_embedding must be True, False or None, not {tied_embedding!r}")
     if isinstance(shard_size, str):
         raise ValueError(
             f"an estimate cannot know shard_size={shard_size!r}; pass the number of ranks on a node"
@@ -119,13 +131,20 @@ def estimate_memory(
     shards = len(Topology.of_size(0, world_size, shard_size or world_size).sharing)
     inner_class = InnerClass(base_cls, kw)
     if isinstance(params_or_count, int | float | str):
+        if tied_embedding:
+            raise ValueError(
+                "a count does not give the size of a tied embedding; pass the parameters of a "
+                'model built under torch.device("meta")'
+            )
         estimate = _from_count(
             parse_count(params_or_count), dtype, shards, inner_class, options, weight_averages
         )
         accelerated = True
     else:
         groups = _copy_groups(params_or_count, dtype)
-        estimate = _from_parameters(groups, shards, inner_class, options, weight_averages)
+        estimate = _from_parameters(
+            groups, shards, inner_class, options, weight_averages, tied_embedding
+        )
         accelerated = any(not p.is_cpu for p in listed(groups))
     if accelerated and world_size > 1:
         communicators = 1 if shards == world_size else 2 + (grad_sync == "all_reduce")
@@ -150,32 +169,37 @@ def _from_count(
     tensor = torch.zeros((), dtype=dtype or torch.float32).expand(count).requires_grad_()
     groups: Groups = [{"params": [tensor]}]
     _resolve_options(inner_class, groups)
-    model = _Model(Parameters(groups), inner_class, options, Partition((True,)), 0, averages)
-    return replace(model.on_rank({0: -(-count // size)}, size), unsharded=model.unsharded())
+    prices = _Prices(Parameters(groups), inner_class, options, size, averages, None)
+    return replace(prices.on_rank({0: -(-count // size)}), unsharded=prices.unsharded())
 
 
 def _from_parameters(
-    groups: Groups, size: int, inner_class: InnerClass, options: Options, averages: int
+    groups: Groups,
+    size: int,
+    inner_class: InnerClass,
+    options: Options,
+    averages: int,
+    tied: bool | None,
 ) -> MemoryEstimate:
     params = Parameters(groups)
     _resolve_options(inner_class, groups)
     if obstacle := inner_class.obstacle(groups):
         raise ValueError(f"{inner_class.name} cannot be sharded: {obstacle}")
     partition = Partitioner(inner_class, options.partition).choose(groups)
-    largest_bytes = max((p.nbytes for p in params.tensors if p.requires_grad), default=0)
-    model = _Model(params, inner_class, options, partition, largest_bytes, averages)
     cap = options.bucket_bytes(size, params.trainable_bytes())
     plan = make_plan(params.specs(partition), size, cap)
+    shapes = _Shapes(plan, backward.find_tied(params, tied))
+    prices = _Prices(params, inner_class, options, size, averages, shapes)
 
     ranks = range(min(size, _PRICED_RANKS) if all(partition.by_elements) else size)
     owned: dict[int, Counter[int]] = {rank: Counter() for rank in ranks}
-    for param in model.trainable:
+    for param in prices.trainable:
         for rank in [None] if len(ranks) == size else ranks:
             for piece in plan.pieces(param, rank):
                 owned[piece.rank][param] += piece.stop - piece.start
-    estimates = (model.on_rank(parts, size) for parts in owned.values())
+    estimates = map(prices.on_rank, owned.values())
     fullest = max(estimates, key=lambda estimate: estimate.total_bytes + estimate.host_bytes)
-    return replace(fullest, unsharded=model.unsharded())
+    return replace(fullest, unsharded=prices.unsharded())
 
 
 def _resolve_options(inner_class: InnerClass, groups: Groups) -> None:
@@ -200,7 +224,14 @@ def _copy_groups(params: ParamsT, dtype: torch.dtype | None) -> Groups:
     return [{**group, "params": [cast.get(p, p) for p in group["params"]]} for group in groups]
 
 
-class _Model:
+class _Shapes(NamedTuple):
+    """What real parameters tell, and a count does not."""
+
+    plan: Plan
+    tied: int | None  # the number of the tied embedding
+
+
+class _Prices:
     """Prices a rank's parts, given as the number of elements that it owns of each parameter."""
 
     def __init__(
@@ -208,116 +239,144 @@ class _Model:
         params: Parameters,
         inner_class: InnerClass,
         options: Options,
-        partition: Partition,
-        largest_bytes: int,
+        size: int,
         averages: int,
+        shapes: _Shapes | None,
     ) -> None:
         self._params, self._inner_class, self._options = params, inner_class, options
-        self._partition, self._largest_bytes, self._averages = partition, largest_bytes, averages
+        self._size, self._averages, self._shapes = size, averages, shapes
         self.trainable = {i: p.numel() for i, p in enumerate(params.tensors) if p.requires_grad}
         self._parameter_bytes = sum(p.nbytes for p in params.tensors)
         self._gradient_bytes = self._bytes(self.trainable, lambda dtype: dtype)
         self._travel_bytes = self._bytes(self.trainable, options.travel_dtype)
-        # A count, which has no largest tensor, is taken to be bound for an accelerator.
-        self._on_cpu = largest_bytes > 0 and any(d.type == "cpu" for d in params.devices)
+        self._autograd_bytes = backward.peak_beside_whole(params, shapes.tied) if shapes else 0
+        # A count is taken to be bound for an accelerator.
+        self._on_cpu = shapes is not None and any(d.type == "cpu" for d in params.devices)
+        self._offloaded = options.offload_state and not self._on_cpu
         self._traits = traits_of(self._on_cpu)
+        cap = options.bucket_bytes(size, self._gradient_bytes if size > 1 else 0)
+        self._bucket_bytes = self._traits.bucket_bytes(cap, size)
         self._measured: dict[tuple[object, ...], int] = {}
 
     def unsharded(self) -> MemoryEstimate:
         state_bytes = self._state_bytes(self.trainable)
-        return MemoryEstimate(self._parameter_bytes, self._gradient_bytes, state_bytes, 0)
-
-    def on_rank(self, parts: dict[int, int], size: int) -> MemoryEstimate:
-        estimate = self._without_offload(parts, size)
-        if not self._options.offload_state or self._on_cpu:
-            return estimate
-        visiting = self._visiting_bytes(parts, size)
-        return replace(
-            estimate,
-            state_bytes=0,
-            staging_bytes=max(estimate.staging_bytes, visiting),
-            host_bytes=self._pinned_bytes(parts),
+        return MemoryEstimate(
+            self._parameter_bytes, self._gradient_bytes, state_bytes, self._autograd_bytes
         )
 
-    def _visiting_bytes(self, parts: dict[int, int], size: int) -> int:
-        """Offloaded state that is on the device in a step, with a copy of one chunk's gradients."""
-        numel, state_bytes = sum(parts.values()), self._state_bytes(parts)
-        chunk = chunk_numel(numel, self._bucket_bytes(size))
-        chunk = max([chunk, *(n for param, n in parts.items() if not self._is_divided(param))])
-        gradient_bytes = self._bytes(parts, self._options.update_dtype)
+    def on_rank(self, parts: dict[int, int]) -> MemoryEstimate:
+        options = self._options
+        if self._size == 1 or options.grad_sync == "external":
+            gradient_bytes, backward_bytes = self._gradient_bytes, self._autograd_bytes
+        elif options.grad_sync == "all_reduce":  # it averages copies
+            gradient_bytes = self._gradient_bytes
+            backward_bytes = max(self._travel_bytes, self._autograd_bytes)
+        else:
+            gradient_bytes = self._bytes(parts, options.gradient_dtype)
+            backward_bytes = self._on_cpu_bytes(parts) if self._on_cpu else self._in_flight_bytes
+        return MemoryEstimate(
+            self._parameter_bytes,
+            gradient_bytes,
+            0 if self._offloaded else self._state_bytes(parts),
+            max(backward_bytes, self._step_bytes(parts)),
+            host_bytes=self._pinned_bytes(parts) if self._offloaded else 0,
+        )
+
+    # Backward.
+
+    @functools.cached_property
+    def _in_flight_bytes(self) -> int:
+        """On an accelerator, where it is the same for all ranks."""
+        if self._shapes is not None:
+            plan, tied = self._shapes
+            return backward.peak_in_flight(
+                self._params, plan, self._options, self._bucket_bytes, tied
+            )
+        window = self._travelling(2)  # each bucket lands as a shard, beside the lasting one
+        return window + window // self._size
+
+    def _on_cpu_bytes(self, parts: dict[int, int]) -> int:
+        """One wave filling, two buckets under way, and two whole gradients.
+
+        A large gradient lives until its last bucket has left, while autograd makes the next.
+        """
+        bucket_bytes, travel_dtype = self._bucket_bytes, self._options.travel_dtype
+        largest_bytes = backward.peak_beside_whole(self._params, None)
+        wave = max(self._traits.gradient_wave_bytes(bucket_bytes), bucket_bytes)
+        waiting = 2 * largest_bytes + min(wave, self._gradient_bytes)
+        sent = self._travelling(
+            self._traits.packed_in_flight if largest_bytes < bucket_bytes else 2
+        )
+        # A bucket's one owner hears from every peer.
+        received = (self._size - 1) * min(sent, self._bytes(parts, travel_dtype))
+        if all(map(self._is_divided, self.trainable)):
+            received = min(received, max(sent, self._traits.dealt_bytes))
+        if any(travel_dtype(dtype).itemsize < 4 for dtype in self._params.dtypes):
+            received += 2 * min(sent, bucket_bytes)  # the sum is made in fp32
+        return waiting + sent + received
+
+    def _travelling(self, buckets: int) -> int:
+        """The bytes of so many buckets, in the dtype in which they travel."""
+        nbytes = min(buckets * self._bucket_bytes, self._gradient_bytes)
+        return nbytes * self._travel_bytes // max(self._gradient_bytes, 1)
+
+    # The step.
+
+    def _step_bytes(self, parts: dict[int, int]) -> int:
+        """Packed weights, and what one call of the class's step needs."""
+        packed = min(3 * self._bucket_bytes, self._gradient_bytes) * (self._size > 1)
+        if self._offloaded:
+            return packed + self._visiting_bytes(parts)
+        if self._size == 1 and not self._options.updates_copies(self._params.tensors):
+            return 0  # the plain optimizer runs as it is
+        nbytes = self._bytes(parts, self._options.update_dtype)
+        if self._inner_class.elementwise:  # a call gets one wave
+            wave = self._traits.update_wave_bytes(self._bucket_bytes, self._size)
+            nbytes = min(nbytes, nbytes * wave // max(self._gradient_bytes, 1))
+        uncut = self._shapes is not None and self._size == 1 and not self._on_cpu
+        wholes = [item for item in parts.items() if uncut or not self._is_divided(item[0])]
+        return packed + max([nbytes, *(self._updating_bytes(*item) for item in wholes)])
+
+    def _updating_bytes(self, param: int, numel: int) -> int:
+        """A widened or clipped gradient. A master also needs a mask, and its weights widened."""
+        dtype = self._params.dtypes[param]
+        wide = self._options.update_dtype(dtype)
+        return numel * (wide.itemsize if wide == dtype else 2 * wide.itemsize + 1)
+
+    def _visiting_bytes(self, parts: dict[int, int]) -> int:
+        """The chunks of offloaded state that are on the device, and the gradients of one."""
         if not self._inner_class.steps_in_turns(self._params.groups):
-            return state_bytes + gradient_bytes
-        visiting = (CHUNKS_ON_DEVICE * state_bytes + gradient_bytes) * chunk // max(numel, 1)
-        return min(visiting, state_bytes + gradient_bytes)
+            return self._state_bytes(parts) + self._bytes(parts, self._options.update_dtype)
+        limit = chunk_numel(sum(parts.values()), self._bucket_bytes)
+        slots: list[tuple[int, int]] = []
+        for param, numel in parts.items():
+            # One process has no plan, and so slices only for torch's own classes.
+            sliced = self._is_divided(param) if self._size > 1 else self._inner_class.elementwise
+            count = min(-(-numel // limit), CHUNKS_ON_DEVICE) if sliced else 1
+            slots += [(param, min(numel, limit) if sliced else numel)] * count
+        chunks = [dict(chunk) for chunk in in_chunks(slots, lambda slot: slot[1], limit)]
+        states = list(map(self._state_bytes, chunks))
+        windows = (
+            sum(states[max(at + 2 - CHUNKS_ON_DEVICE, 0) : at + 2])  # the next is arriving
+            + sum(self._updating_bytes(*item) for item in chunk.items())
+            for at, chunk in enumerate(chunks)
+        )
+        return max(windows, default=0)
+
+    # What rests.
 
     def _pinned_bytes(self, parts: dict[int, int]) -> int:
-        """torch rounds each pinned tensor up to a power of two. A count has no tensors."""
-        if not self._largest_bytes:
+        """A count has no tensors. Real ones take a power of two each.
+
+        See CachingHostAllocatorImpl::allocate, in torch's ATen/core/CachingHostAllocator.h.
+        """
+        if self._shapes is None:
             return self._state_bytes(parts)
         rounded = ((self._state_bytes({param: n}), n) for param, n in parts.items() if n)
         return sum(nbytes * (1 << (n - 1).bit_length()) // n for nbytes, n in rounded)
 
     def _is_divided(self, param: int) -> bool:
-        return self._partition.by_elements[self._params.group_of[param]]
-
-    def _without_offload(self, parts: dict[int, int], size: int) -> MemoryEstimate:
-        if size == 1:
-            return self.unsharded()
-        options = self._options
-        if options.grad_sync == "external":
-            gradient_bytes, backward_bytes = self._gradient_bytes, 0
-        elif options.grad_sync == "all_reduce":  # it averages copies
-            gradient_bytes, backward_bytes = self._gradient_bytes, self._travel_bytes
-        else:
-            gradient_bytes = self._bytes(parts, options.gradient_dtype)
-            backward_bytes = self._reduce_scatter_bytes(parts, size)
-
-        step_bytes = self._step_bytes(parts, size)
-        staging_bytes = max(backward_bytes, step_bytes)
-        return MemoryEstimate(
-            self._parameter_bytes, gradient_bytes, self._state_bytes(parts), staging_bytes
-        )
-
-    def _step_bytes(self, parts: dict[int, int], size: int) -> int:
-        """Packed weights, and a widened or clipped copy of the gradients of one update call."""
-        gradients = self._per_call(parts, size, self._options.update_dtype)
-        return min(3 * self._bucket_bytes(size), self._gradient_bytes) + gradients
-
-    def _per_call(
-        self, parts: dict[int, int], size: int, dtype_of: Callable[[torch.dtype], torch.dtype]
-    ) -> int:
-        """The bytes of a rank's parts that one update call gets."""
-        nbytes = self._bytes(parts, dtype_of)
-        if not self._inner_class.elementwise:
-            return nbytes
-        wave = self._traits.update_wave_bytes(self._bucket_bytes(size), size)
-        return min(nbytes, nbytes * wave // max(self._gradient_bytes, 1))
-
-    def _reduce_scatter_bytes(self, parts: dict[int, int], size: int) -> int:
-        """One wave filling, two buckets under way, and two whole gradients.
-
-        A large gradient lives until its last bucket has left, while autograd makes the next.
-        """
-        full_bytes, bucket_bytes = self._gradient_bytes, self._bucket_bytes(size)
-        if not self._on_cpu:  # a bucket lands as a shard, and is then added to the lasting one
-            window = min(2 * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
-            return 2 * self._largest_bytes + window + (window + self._largest_bytes) // size
-        wave = max(self._traits.gradient_wave_bytes(bucket_bytes), bucket_bytes)
-        waiting = 2 * self._largest_bytes + min(wave, full_bytes)
-        under_way = self._traits.packed_in_flight if self._largest_bytes < bucket_bytes else 2
-        sent = min(under_way * bucket_bytes, full_bytes) * self._travel_bytes // max(full_bytes, 1)
-        # A bucket's one owner hears from every peer.
-        received = (size - 1) * min(sent, self._bytes(parts, self._options.travel_dtype))
-        if all(self._partition.by_elements):
-            received = min(received, max(sent, self._traits.dealt_bytes))
-        if any(self._options.travel_dtype(d).itemsize < 4 for d in self._params.dtypes):
-            received += 2 * min(sent, bucket_bytes)  # the sum is made in fp32
-        return waiting + sent + received
-
-    def _bucket_bytes(self, size: int) -> int:
-        return self._traits.bucket_bytes(
-            self._options.bucket_bytes(size, self._gradient_bytes), size
-        )
+        return self._shapes is None or param in self._shapes.plan.divisible
 
     def _bytes(self, parts: dict[int, int], dtype_of: Callable[[torch.dtype], torch.dtype]) -> int:
         return sum(n * dtype_of(self._params.dtypes[param]).itemsize for param, n in parts.items())
