@@ -1,6 +1,7 @@
 """ShardedOptimizer's options as command-line flags, for the commands that train."""
 
 import argparse
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -19,6 +20,11 @@ _FLAGS = (
     *"grad_sync partition bucket_cap_mb offload_state shard_size timeout".split(),
     *_DTYPE_FLAGS,
 )
+# "partition" and "timeout" are common words, so they count only before an equals sign.
+_KEYWORD = re.compile(
+    rf"(?<![\w./-])(?:(?P<name>{'|'.join(name for name in _FLAGS if '_' in name)})\b"
+    r'|(?P<word>partition(?==")|timeout(?==(?:\s|$))))(?:="?(?P<value>\w*)"?)?'
+)
 
 
 def add_option_flags(parser: argparse.ArgumentParser, timeout: int | None = None) -> None:
@@ -36,9 +42,20 @@ def add_option_flags(parser: argparse.ArgumentParser, timeout: int | None = None
         help="whether tensors are cut",
     )
     add("--bucket-cap-mb", type=float, metavar="MIB", help="the most that is sent at once")
-    dtype: dict[str, Any] = {"type": str.lower, "choices": DTYPES, "metavar": "DTYPE"}
-    add("--master-dtype", **dtype, help="fp32 keeps master weights for bf16 or fp16 parameters")
-    add("--reduce-dtype", **dtype, help="fp32, bf16 or fp16: in which gradients are sent")
+    add(
+        "--master-dtype",
+        choices=["fp32", "float32"],
+        type=str.lower,
+        metavar="fp32",
+        help="keep master weights for bf16 or fp16 parameters",
+    )
+    add(
+        "--reduce-dtype",
+        choices=DTYPES,
+        type=str.lower,
+        metavar="DTYPE",
+        help="fp32, bf16 or fp16: in which gradients are sent",
+    )
     add("--offload-state", action="store_true", default=None, help="keep state in host memory")
     add(
         "--shard-size",
@@ -68,6 +85,25 @@ def read_options(flags: Mapping[str, Any]) -> dict[str, Any]:
         options["timeout"] = timedelta(seconds=options["timeout"])
     Options(**options)
     return options
+
+
+def with_flags(text: str) -> str:
+    """A message of the optimizer's, for a user who has flags in the place of its keywords."""
+
+    def flag(found: re.Match[str]) -> str:
+        name = (found["name"] or found["word"]).replace("_", "-")
+        return f"--{name} {found['value'] or ''}".rstrip()
+
+    def reworded(line: str) -> str:
+        line = re.sub(r"leave out process_group and ", "leave out ", line)
+        line, count = _KEYWORD.subn(flag, line)
+        if count:
+            line = re.sub(r'"(auto|all_reduce|node)"', r"\1", line)
+            line = line.replace(" to ShardedOptimizer", " to zero1-optim")
+        return line
+
+    # Indented lines quote source code, in the traceback of a spawned process.
+    return "\n".join(line if line[:1] == " " else reworded(line) for line in text.split("\n"))
 
 
 def positive(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Importing this lets Trainer, Accelerate and Lightning resume a state too large for a GPU."""
+"""Importing this lets a framework resume a state too large for a GPU: see `resume`."""
 
 from . import resume
 

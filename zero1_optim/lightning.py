@@ -1,13 +1,19 @@
-"""Importing this module lets Lightning take ``strategy="zero1"``, in Trainer and in Fabric."""
+"""Importing this module lets Lightning take ``strategy="zero1"``, in Trainer and in Fabric.
+
+Lightning builds the optimizers itself, and the module, the schedulers and its own wrappers all hold
+them. So these strategies are ``DDPStrategy`` with one more step: once an optimizer's model is in
+its DDP wrapper, they shard the optimizer object in place. That changes the object's class.
+"""
 
 import dataclasses
-import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import resume
 from .layout.options import Options
@@ -60,9 +66,10 @@ class Zero1Strategy(DDPStrategy):
             o.optimizer if isinstance(o, LightningOptimizer) else o for o in self.optimizers
         ]
         for optimizer in optimizers:
-            if _should_shard(optimizer, self.lightning_module):
+            if _should_shard(optimizer, self.lightning_module.parameters()):
                 _shard_in_place(optimizer, self._options)
-        self.optimizers = optimizers  # Lightning's wrappers have copied the old classes
+        # LightningOptimizer, in pytorch/core/optimizer.py, has copied the old class. Wrap anew.
+        self.optimizers = optimizers
 
 
 class Zero1FabricStrategy(fabric.DDPStrategy):
@@ -71,28 +78,31 @@ class Zero1FabricStrategy(fabric.DDPStrategy):
     def __init__(self, **kw: Any) -> None:
         self._options = _take_options(kw)
         # Models and optimizers are set up in any order, and one optimizer may serve two models.
-        self._wrappers: list[weakref.ref[nn.Module]] = []
-        self._waiting: list[weakref.ref[Optimizer]] = []
+        self._wrapped = WeakIdKeyDictionary()  # the parameters that have been put in DDP
+        self._waiting: list[Optimizer] = []  # held strongly, so that all ranks have the same
         super().__init__(**kw)
+
+    def setup_environment(self) -> None:
+        resume.install()
+        super().setup_environment()
 
     def setup_module(self, module: nn.Module) -> DistributedDataParallel:
         wrapper = super().setup_module(module)
-        self._wrappers.append(weakref.ref(wrapper))
+        self._wrapped.update((param, None) for param in wrapper.parameters())
         self._shard_what_is_covered()
         return wrapper
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self._waiting.append(weakref.ref(optimizer))
+        self._waiting.append(optimizer)
         self._shard_what_is_covered()
         return optimizer
 
     def _shard_what_is_covered(self) -> None:
-        wrappers = [w for reference in self._wrappers if (w := reference()) is not None]
-        for reference in list(self._waiting):
-            optimizer = reference()
-            if optimizer is not None and any(_should_shard(optimizer, w) for w in wrappers):
-                self._waiting.remove(reference)
+        for optimizer in list(self._waiting):
+            if _should_shard(optimizer, self._wrapped):
                 _shard_in_place(optimizer, self._options)
+            if isinstance(optimizer, ShardedOptimizer):
+                self._waiting.remove(optimizer)
 
 
 def _take_options(kw: dict[str, Any]) -> Options:
@@ -102,11 +112,11 @@ def _take_options(kw: dict[str, Any]) -> Options:
     return Options(kw.get("process_group"), **given)
 
 
-def _should_shard(optimizer: Optimizer, module: nn.Module) -> bool:
-    """DDP keeps only the module's parameters equal on all ranks, so only they can be sharded."""
+def _should_shard(optimizer: Optimizer, wrapped: Iterable[nn.Parameter]) -> bool:
+    """DDP keeps only the wrapped parameters equal on all ranks, so only they can be sharded."""
     keys = set(map(id, listed(optimizer.param_groups)))
     sharded = isinstance(optimizer, ShardedOptimizer)
-    return not (sharded or keys.isdisjoint(map(id, module.parameters())))
+    return not (sharded or keys.isdisjoint(map(id, wrapped)))
 
 
 def _shard_in_place(optimizer: Optimizer, options: Options) -> None:
@@ -120,7 +130,10 @@ def _shard_in_place(optimizer: Optimizer, options: Options) -> None:
 
 
 class _IdleScheduler(LRScheduler):
-    """Building one wraps ``step`` as every scheduler does. Schedulers warn if that is missing."""
+    """Building one wraps ``step`` as every scheduler does, and schedulers warn if that is missing.
+
+    See ``patch_track_step_called`` in torch/optim/lr_scheduler.py.
+    """
 
     def step(self, epoch: int | None = None) -> None:
         pass

@@ -54,6 +54,20 @@ def test_a_command_that_fails(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_shell_script_that_already_has_run_in_it(tmp_path):
+    (tmp_path / "train.sh").write_text(f"{sys.executable} -m zero1_optim run --require {ENDLESS}")
+    status, output, result = compare(tmp_path, "--steps", 3, "train.sh")
+    assert status == 0 and result["optimizers_sharded"] == ["AdamW at endless.py:18"], output
+
+
+@pytest.mark.slow
+def test_a_script_that_shards_for_itself_has_no_plain_run(tmp_path):
+    script = "import torch, zero1_optim; zero1_optim.ShardedAdamW([torch.ones(1)]).step()"
+    status, output, result = compare(tmp_path, "--steps", 1, sys.executable, "-c", script)
+    assert status == 3 and "the script shards its AdamW itself" in result["explanation"], output
+
+
+@pytest.mark.slow
 def test_an_interruption_leaves_no_process(tmp_path):
     with Program([*COMPARE, "--steps", "999999", ENDLESS], tmp_path) as program:
         deadline = time.monotonic() + 60
@@ -70,6 +84,7 @@ def test_an_interruption_leaves_no_process(tmp_path):
         ("", {}, "name the script"),
         ("--steps 0 a.py", {}, "not a whole number from 1 up"),
         ("--json no/folder.json a.py", {}, "a folder that exists"),
+        (f"--json {sys.executable}/result.json a.py", {}, "a folder that exists"),
         ("a.py", {"RANK": "1", "WORLD_SIZE": "2"}, "put compare in front of the launcher"),
     ],
 )

@@ -18,6 +18,7 @@ from tests.harness import free_port
 from tests.programs import Program
 from tests.reference import assert_same
 from zero1_optim.__main__ import main
+from zero1_optim.flags import with_flags
 from zero1_optim.run import program
 
 RUN = ["-m", "zero1_optim", "run"]
@@ -85,8 +86,10 @@ def test_pythons_own_options_are_kept(typed, kept, monkeypatch):
     [
         ("", "name the script"),
         ("-m", "name the script"),
-        ("--shard-size nodes train.py", 'shard_size must be a number of ranks or "node"'),
-        ("--master-dtype bf16 train.py", "master_dtype must be one of"),
+        ("--shard-size nodes train.py", "--shard-size must be a number of ranks or node"),
+        ("--grad-sync external --reduce-dtype bf16 a.py", "with --grad-sync external, where"),
+        ("--bucket-cap-mb 0 train.py", "--bucket-cap-mb must be a positive"),
+        ("--master-dtype bf16 train.py", "--master-dtype: invalid choice"),
         ("no-such-command", "neither a file nor a command"),
         ("--lr=3 train.py", "unrecognized arguments: --lr=3"),
     ],
@@ -177,6 +180,64 @@ def test_a_job_that_shards_nothing(words, status, said, tmp_path):
     (tmp_path / "job.sh").write_text(f'{sys.executable} -c "{step}" || true')
     actual, output = execute([*PYTHON, *RUN, *words.split()], tmp_path)
     assert actual == status and said in output and "went on" not in output, output
+
+
+@slow
+@pytest.mark.parametrize(
+    "inner, status, said",
+    [
+        (f"{SCRIPTS / 'endless.py'} short", 0, "sharded AdamW"),
+        ("--require true", 1, "--require failed: no optimizer was sharded"),
+    ],
+)
+def test_a_shell_script_that_already_has_run_in_it(inner, status, said, tmp_path):
+    (tmp_path / "job.sh").write_text(f"{sys.executable} -m zero1_optim run {inner}")
+    actual, output = execute([*PYTHON, *RUN, *["--require"] * (status == 0), "job.sh"], tmp_path)
+    assert actual == status and output.count(said) == 1, output
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        (
+            'pass grad_sync="external" under DDP, or else "all_reduce"',
+            "pass --grad-sync external under DDP, or else all_reduce",
+        ),
+        ("shard_size=3 does not divide", "--shard-size 3 does not divide"),
+        ("pass a larger timeout= to ShardedOptimizer", "pass a larger --timeout to zero1-optim"),
+        ('use partition="tensors" or "auto"', "use --partition tensors or auto"),
+        ("a timeout=3 in the partition, self.shard_size", None),
+        ('    f(grad_sync="external")', None),
+    ],
+)
+def test_keywords_become_flags(text, expected):
+    assert with_flags(text) == (expected or text)
+
+
+ADVISED = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+def main(rank):
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    hooked, model = (torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(7, 9)) for _ in "ab")
+    hooked.register_comm_hook(None, allreduce_hook)
+    optimizers = [torch.optim.SGD(each.parameters()) for each in (hooked, model)]
+    for _ in range(2):
+        (hooked(torch.ones(7)) + model(torch.ones(7))).sum().backward()
+        [optimizer.step() for optimizer in optimizers]
+    model(torch.ones(7)).sum().backward()
+    model.module.weight.grad.t_()
+torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+
+
+@slow
+def test_errors_and_warnings_name_flags_and_the_users_line(tmp_path):
+    (tmp_path / "train.py").write_text(ADVISED)
+    status, output = execute([*PYTHON, *RUN, "--grad-sync", "reduce_scatter", "train.py"], tmp_path)
+    assert status == 1 and "or pass --grad-sync external" in output, output
+    assert re.search(r"train.py:10: UserWarning: .* despite --grad-sync", output), output
+    assert "grad_sync" not in output
 
 
 HOOKING = """

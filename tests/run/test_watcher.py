@@ -668,6 +668,29 @@ def test_compiled_loops():
         assert all(sharded), warned
 
 
+class Descent(torch.optim.Optimizer):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.data.sub_(param.grad)
+
+
+@cpu_only
+@pytest.mark.slow
+@ranks(1, timeout=280)
+def test_an_optimizer_that_only_steps_compiled_has_a_line():
+    def loop(make, fullgraph):
+        optimizer = make((model := mlp()).parameters())
+        step = torch.compile(lambda: optimizer.step(), backend="aot_eager", fullgraph=fullgraph)
+        for index in range(3):
+            model(batch(index)).square().mean().backward()
+            step()
+
+    watcher.start({})
+    for make, fullgraph in ((adamw, False), (functools.partial(Descent, defaults={}), True)):
+        (line,) = lines_of(functools.partial(loop, make, fullgraph))
+        assert re.search(f"{AT} unsharded: no DistributedDataParallel wrapper", line)
+
+
 @cpu_only
 @pytest.mark.slow
 @ranks(2, timeout=280)

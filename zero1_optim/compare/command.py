@@ -24,13 +24,23 @@ SUMMARY = "run a training command plain and sharded, and compare results, time a
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--steps", type=positive, default=20, metavar="N", help="of each run (default: 20)")
-    add("--json", type=Path, metavar="FILE", help="write the result there too")
+    add("--json", type=_path, metavar="FILE", help="write the result there too")
     program.add_arguments(parser)
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # a shell leaves the tilde in --json=~/result.json
+
+
+def _is_writable(path: Path) -> bool:
+    if os.path.exists(path):
+        return not path.is_dir() and os.access(path, os.W_OK)
+    return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)
 
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     job = Job(*program.read_arguments(parser, args), args.steps)
-    if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
+    if args.json and not _is_writable(args.json):
         parser.error(f"cannot write {args.json}; give --json a file in a folder that exists")
     with contextlib.suppress(ValueError):  # the script may set the rest itself
         if read_launch(os.environ).size > 1:

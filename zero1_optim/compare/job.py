@@ -1,4 +1,9 @@
-"""Runs the user's command once, for so many steps, and leaves none of its processes behind."""
+"""Runs the user's command once, for so many steps, and leaves none of its processes behind.
+
+A script has no common way to be told to stop, and many save a checkpoint when they are asked to.
+So its ranks wait after the last step, and all its descendants are killed. They are found by polling
+five times a second, so a daemon that leaves its parent and session sooner than that is missed.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,9 @@
-"""Inside a rank: records each optimizer step, and holds the rank after the last."""
+"""Inside a rank: records each optimizer step, and holds the rank after the last.
+
+Whole weights would not fit on disk for every step of a large model. So a record has the norm of
+each gradient, and the same 256 elements of each tensor in every run. Taking it waits for the
+device; that time is left out of the step's.
+"""
 
 import functools
 import itertools
@@ -23,6 +28,7 @@ from .. import _torch
 from ..flags import DTYPES
 from ..layout.dtensors import locals_of
 from ..layout.parameters import listed
+from ..optimizer import ShardedOptimizer
 from ..run.report import class_name
 from .records import Step
 
@@ -68,6 +74,11 @@ class Recorder:
 
     @_torch.never_compile
     def step(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kw: Any) -> Any:
+        if isinstance(optimizer, ShardedOptimizer) and not self.shards:
+            raise SystemExit(
+                f"zero1_optim: the script shards its {class_name(optimizer)} itself, so there is "
+                "no plain run to compare with; give compare the script with a plain optimizer"
+            )
         params = listed(optimizer.param_groups)
         if optimizer not in self._progress:
             name = f"{next(self._optimizers)} {class_name(optimizer)}"

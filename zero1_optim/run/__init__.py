@@ -5,5 +5,6 @@
 once torch has been imported. The watcher notices optimizers and DDP wrappers as they are built.
 Before a wrapper's first forward pass the ranks vote (``vote``) on whether anything stands in the
 way (``obstacles``), and then turn the optimizer object into a sharded one (``in_place``).
-``report`` tells the user, and leaves notes in a file for the supervisor.
+``report`` tells the user, and leaves notes in a file for the supervisor. ``messages`` puts flags
+in the place of keywords in the optimizer's errors.
 """

@@ -1,4 +1,9 @@
-"""Why an optimizer must stay plain, though ShardedOptimizer itself might take it."""
+"""Why an optimizer must stay plain, though ShardedOptimizer itself might take it.
+
+A class that divides its work among the ranks would divide each shard again, and leave most of it
+without an update. No interface says that a class does so, so its source is searched for
+collectives. One that hides them in a function of another module is not found that way.
+"""
 
 import contextlib
 import inspect

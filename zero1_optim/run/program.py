@@ -1,4 +1,9 @@
-"""The user's command: how it is given, what starts it, and the variables that reach into it."""
+"""The user's command: how it is given, what starts it, and the variables that reach into it.
+
+The command may be a launcher or a shell script, with the training many processes below it. So the
+options travel in one inherited variable, ``ZERO1_OPTIM_RUN``, and no shell comes in between to
+change the arguments. A worker that does not inherit the environment is not reached.
+"""
 
 import argparse
 import json
@@ -8,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..flags import add_option_flags, given_flags, read_options
+from ..flags import add_option_flags, given_flags, read_options, with_flags
 
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
 
@@ -35,6 +40,9 @@ def read_arguments(
         parser.error("python's -E, -I and -S would keep us out of the script; leave them out")
     try:
         read_options(flags := given_flags(args))
+    except ValueError as error:
+        parser.error(with_flags(str(error)))
+    try:
         start = [*_python(), "-m", program[0]] if args.module else _start_of(program[0])
     except (ValueError, OSError) as error:
         parser.error(str(error))

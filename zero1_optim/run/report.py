@@ -1,8 +1,12 @@
-"""One line for each optimizer, another if that stops being true, and ``--require``."""
+"""One line for each optimizer, another if that stops being true, and ``--require``.
+
+An unedited script cannot ask what was sharded. So the first rank prints it, and every rank appends
+it to the supervisor's file, from which ``--require`` and ``compare`` judge the whole job. The sizes
+in a line cost one exchange among the ranks, at the optimizer's first step.
+"""
 
 import contextlib
 import os
-import re
 import sys
 import weakref
 from dataclasses import dataclass
@@ -13,13 +17,12 @@ from torch.optim import Optimizer
 
 from ..comm.launch import read_launch
 from ..engine.engine import Engine
+from ..flags import with_flags
 from ..layout.notice import users_frame
 from ..memory.estimate import show_bytes
 from ..optimizer import ShardedOptimizer
 from .in_place import InPlace
 from .startup._zero1_optim_startup import add_note
-
-_KEYWORD = re.compile(r'\b(grad_sync|partition|shard_size)="(\w+)"')
 
 
 def is_first_rank() -> bool:
@@ -34,11 +37,6 @@ def class_name(optimizer: Optimizer) -> str:
     if isinstance(optimizer, ShardedOptimizer):
         return optimizer._engine.inner_class.name
     return type(optimizer).__name__
-
-
-def with_flags(text: str) -> str:
-    """A remedy of the optimizer's, for a user who has flags in the place of its keywords."""
-    return _KEYWORD.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2]}", text)
 
 
 @dataclass

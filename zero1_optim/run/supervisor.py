@@ -1,6 +1,8 @@
 """The parent of the user's command. It passes on signals and the status, and has the last word.
 
-It runs as a script with the standard library alone, as a job may have one for each rank.
+Only a process that outlives the job can say that nothing was sharded, and fail it for that. So the
+command is a child of this one, which reads the workers' notes when it ends. That costs two small
+processes: it runs as a script with the standard library alone, as a job may have one for each rank.
 """
 
 import contextlib
@@ -117,7 +119,7 @@ def _conclude(settings: dict[str, Any], notes: list[tuple[str, str]]) -> int:
         lines = [f"sharded nothing: {why_no_line(notes)}"]
     for line in lines if settings["speaks"] else ():
         _say(line)
-    if settings["require"] and (problem := unmet_requirement(notes)):
+    if (settings["require"] or "require" in dict(notes)) and (problem := unmet_requirement(notes)):
         _say(f"--require failed: {problem}")
         return 1
     return 0

@@ -3,12 +3,16 @@
 Either may be built first, and state may be loaded after both. So the moment is the wrapper's first
 forward pass with gradients, which all ranks reach, and which comes before the memory peak. It is
 earlier if a framework resumes, and with no wrapper it is the first step.
+
+torch has no hook for a new optimizer or before ``load_state_dict`` of every class, so this wraps
+those methods, and each optimizer class's ``step``, for the life of the process. That costs a few
+dictionary look-ups a step. Each attempt to shard also costs one full garbage collection, so that
+all ranks see the same optimizers, whenever their collectors last ran.
 """
 
 import functools
 import gc
-import sys
-import traceback
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,14 +26,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import _torch, resume
-from ..flags import read_options
+from ..flags import read_options, with_flags
 from ..layout.notice import notify_plain
 from ..layout.parameters import listed
 from ..optimizer import ShardedOptimizer
-from . import vote
+from ..update.inner import InnerClass
+from . import messages, vote
 from .in_place import InPlace, shard_for_script
 from .obstacles import obstacle, sharded_already, wrapped_by
-from .report import Report, with_flags
+from .report import Report
 from .wide_state import WideState
 
 _ATTEMPTS = 3
@@ -39,12 +44,7 @@ _UNWRAPPED = (
     "DeepSpeed are left alone; for a script that all-reduces by hand, see docs/run.rst)"
 )
 _NOT_CALLED = "the ranks have not all called its DistributedDataParallel wrapper before a step"
-_OUR_BUILDERS = (
-    "zero1_optim.update.",
-    "zero1_optim.memory.",
-    "zero1_optim.optimizer",
-    InPlace.__module__,
-)
+_COMPILED = "it has no DistributedDataParallel wrapper, and its step runs inside torch.compile"
 
 
 @dataclass
@@ -60,11 +60,36 @@ class _Plain:
 
 
 class Observer(Protocol):
-    """Takes the script's steps for it."""
+    """Stands around each step of the script's optimizers, as ``compare`` does to record it."""
 
     shards: bool  # if not, all optimizers stay plain
 
     def step(self, optimizer: Optimizer, step: Callable[..., Any], args: Any, kw: Any) -> Any: ...
+
+
+class _InternalOptimizers:
+    """Those that a sharded optimizer builds, to step its shard or to try out the user's class."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._building: list[int] = []  # the threads that are inside a constructor for us
+        plain_initialize = InnerClass.initialize
+
+        @functools.wraps(plain_initialize)
+        def initialize(*args: Any, **kw: Any) -> None:
+            self._building.append(threading.get_ident())
+            try:
+                plain_initialize(*args, **kw)
+            finally:
+                self._building.remove(threading.get_ident())
+
+        InnerClass.initialize = initialize  # type: ignore[method-assign]
+
+    def claims(self, optimizer: Optimizer) -> bool:
+        """Asked when an optimizer is built, and again whenever it loads state."""
+        if threading.get_ident() in self._building:
+            self._known.add(optimizer)
+        return optimizer in self._known
 
 
 def start(
@@ -77,6 +102,7 @@ def start(
     _torch.on_new_optimizer(watcher.notice_optimizer)
     nn.modules.module.register_module_module_registration_hook(watcher.notice_module)
     _add_to_later_joins(watcher.sharded)
+    messages.install(lambda: not watcher.script_shards)
     _torch.ddp_pickle_without_hooks_of("zero1_optim.")
 
 
@@ -90,6 +116,8 @@ class Watcher:
         self._wrappers = weakref.WeakKeyDictionary()
         self.sharded: weakref.WeakKeyDictionary[Optimizer, list[weakref.ref[nn.Module]]]
         self.sharded = weakref.WeakKeyDictionary()
+        self.script_shards = False  # whether it has built a ShardedOptimizer itself
+        self._internal = _InternalOptimizers()
         self._wide_state = WideState()
         if self._shards:
             resume.install()
@@ -104,12 +132,13 @@ class Watcher:
     # Noticing.
 
     def notice_optimizer(self, optimizer: Optimizer) -> None:
-        frames = traceback.walk_stack(sys._getframe())
-        if type(optimizer).__hash__ is None:
+        # torch's base class has no step. It is built only to check parameter groups.
+        if type(optimizer).__hash__ is None or type(optimizer) is Optimizer:
             return
         if isinstance(optimizer, ShardedOptimizer):
+            self.script_shards |= not isinstance(optimizer, InPlace)
             self._report.built(optimizer)
-        elif not any(f.f_globals.get("__name__", "").startswith(_OUR_BUILDERS) for f, _ in frames):
+        elif not self._internal.claims(optimizer):
             self._plain.setdefault(optimizer, _Plain(None if self._shards else "as asked"))
             self._report.built(optimizer)
             self._divert_step(type(optimizer))
@@ -122,14 +151,28 @@ class Watcher:
             module.register_forward_pre_hook(self._before_forward)
 
     def _divert_step(self, cls: type[Optimizer]) -> None:
-        """Schedulers and Accelerate keep the class's ``step`` from before the object changed."""
+        """Schedulers and Accelerate keep the class's ``step`` from before the object changed.
+
+        See ``patch_track_step_called`` in torch/optim/lr_scheduler.py, and
+        ``AcceleratedOptimizer.__init__`` in accelerate/optimizer.py.
+        """
         plain_step: Any = cls.step
         if hasattr(plain_step, "diverted"):
             return
 
+        # torch's own classes break the graph anyway: see _use_grad_for_differentiable in
+        # torch/optim/optimizer.py. Another may be compiled with fullgraph=True, so it must not.
+        may_break_graph = cls.__module__.startswith("torch.optim.") or self._observer is not None
+
+        @torch.compiler.assume_constant_result  # so it runs while the step is traced
+        def note_tracing() -> bool:
+            for optimizer in [each for each in self._plain if type(each) is cls]:
+                self._report_traced(optimizer)
+            return True
+
         @functools.wraps(plain_step)
         def step(optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
-            unseen = torch.compiler.is_compiling() and self._observer is None
+            unseen = torch.compiler.is_compiling() and not may_break_graph and note_tracing()
             known = None if unseen else self._before_step(optimizer, [*args, *kw.values()])
             # Not where a subclass's step has come here through super().
             if isinstance(optimizer, InPlace) and optimizer._base_cls.step is step:
@@ -174,7 +217,12 @@ class Watcher:
 
     def _take_step(self, optimizer: Optimizer, step: Any, args: Any, kw: Any) -> Any:
         def reported(*args: Any, **kw: Any) -> Any:
-            result = step(optimizer, *args, **kw)
+            try:
+                result = step(optimizer, *args, **kw)
+            except Exception as error:
+                if isinstance(optimizer, InPlace):
+                    messages.reword(error)
+                raise
             if self._shards and type(optimizer).__hash__ is not None:
                 self._report_step(optimizer)
             return result
@@ -183,6 +231,16 @@ class Watcher:
             return reported(*args, **kw)
         return self._observer.step(optimizer, reported, args, kw)
 
+    def _report_traced(self, optimizer: Optimizer) -> None:
+        """Its steps will not be seen. If a wrapper covers it, that may yet shard it."""
+        if self._covering(optimizer):
+            self._report.waiting(optimizer, _NOT_CALLED)
+        elif self._averages_by_hand(optimizer):
+            self._report.unsharded(optimizer, _COMPILED)
+        else:
+            self._report_step(optimizer)
+
+    @_torch.never_compile
     def _report_step(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, ShardedOptimizer):
             return self._report.check(optimizer)
@@ -268,7 +326,8 @@ class Watcher:
         known = self._plain[optimizer]
         if known.due and not known.reason and self._group(optimizer) is not None:
             gc.collect()
-            self._attempt(optimizer)
+            if self._group(optimizer) is not None:  # its wrapper may have been a discarded one
+                self._attempt(optimizer)
 
     def _attempt(self, optimizer: Optimizer) -> None:
         known, group = self._plain[optimizer], self._group(optimizer)
@@ -314,7 +373,10 @@ class Watcher:
 
 
 def _add_to_later_joins(sharded: Mapping[Any, list[Any]]) -> None:
-    """A rank that has run out of inputs must go on updating its shard for the others."""
+    """A rank that has run out of inputs must go on updating its shard for the others.
+
+    ``DistributedDataParallel.join``, in torch/nn/parallel/distributed.py, lists only the wrapper.
+    """
     plain_init = Join.__init__
 
     @functools.wraps(plain_init)

@@ -1,7 +1,9 @@
 """Keeps a resumed script's fp32 state until its optimizer is sharded with ``--master-dtype``.
 
 The script loads into the plain optimizer, which rounds all state to the parameters' dtype. That
-loses the master weights, and in fp16 most second moments.
+loses the master weights, and in fp16 most second moments: see
+``_process_value_according_to_param_policy`` in torch/optim/optimizer.py. So the saved tensors are
+put back after the load, and until it is sharded each rank holds that whole state in fp32.
 """
 
 import functools

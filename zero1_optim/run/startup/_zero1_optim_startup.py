@@ -21,7 +21,7 @@ _HERE = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
 
-class _AfterImport:
+class AfterImport:
     """A finder that calls an action once, after the first of some modules has been imported."""
 
     def __init__(self, names: tuple[str, ...], action: Callable[[], None]) -> None:
@@ -58,7 +58,7 @@ class _AfterImport:
 class _Loader:
     """Stands in front of a loader and does not change it, as other tools may have hooked it."""
 
-    def __init__(self, loader: Any, finder: _AfterImport) -> None:
+    def __init__(self, loader: Any, finder: AfterImport) -> None:
         self._loader, self._finder = loader, finder
 
     def __getattr__(self, name: str) -> Any:
@@ -101,7 +101,7 @@ def _seed_other_generators() -> None:
     import random
 
     random.seed(_seed())
-    _AfterImport(("numpy.random",), lambda: sys.modules["numpy.random"].seed(_seed()))
+    AfterImport(("numpy.random",), lambda: sys.modules["numpy.random"].seed(_seed()))
 
 
 def add_note(path: str | None, kind: str, text: str) -> None:
@@ -117,11 +117,11 @@ def _hook() -> None:
     if not settings:
         return
     if os.path.realpath(settings["prefix"]) != os.path.realpath(sys.prefix):
-        _AfterImport(("torch",), lambda: add_note(settings["notes"], "other python", sys.prefix))
+        AfterImport(("torch",), lambda: add_note(settings["notes"], "other python", sys.prefix))
         return
     if "compare" in settings:
         _seed_other_generators()
-    _AfterImport(("torch", "zero1_optim"), lambda: _watch(settings))
+    AfterImport(("torch", "zero1_optim"), lambda: _watch(settings))
 
 
 def start() -> None:
