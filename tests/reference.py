@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from zero1_optim import ShardedOptimizer
-from zero1_optim.comm import channel
+from zero1_optim.comm import peer_channel
 from zero1_optim.gradients.store import GradientStore
 
 TINY_BUCKETS = 0.002  # MiB: the small model then has packed buckets and sliced ones
@@ -28,7 +28,7 @@ def size():
 
 
 def use_native_transport():
-    channel.PAIRWISE_DEVICES = ()
+    peer_channel.PAIRWISE_DEVICES = ()
 
 
 def mlp(bias=True):

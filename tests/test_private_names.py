@@ -1,4 +1,4 @@
-"""torch's private names: used in one module only, and still doing what that module expects."""
+"""torch's private names: used in one package only, and still doing what that package expects."""
 
 import ast
 import contextlib
@@ -8,8 +8,6 @@ import importlib
 import operator
 import re
 import sys
-import threading
-import time
 import weakref
 from datetime import timedelta
 from pathlib import Path
@@ -26,15 +24,13 @@ import zero1_optim
 from tests.harness import cpu_only, ranks, run
 from tests.reference import batch, clip, compare, mlp, rank, train
 from zero1_optim import _torch
-from zero1_optim.comm import monitor
-from zero1_optim.update.overlap import guard
 
-SOURCE = Path(_torch.__file__).read_text()
+SOURCE = "".join(path.read_text() for path in Path(_torch.__file__).parent.glob("*.py"))
 
 
-def test_only_one_module_reaches_into_torch():
+def test_only_one_package_reaches_into_torch():
     for path in Path(zero1_optim.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())) if path.name != "_torch.py" else ():
+        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "_torch" else ():
             if isinstance(node, ast.Attribute | ast.ImportFrom):
                 name = ast.unparse(node) if isinstance(node, ast.Attribute) else node.module or ""
                 first, *rest = name.partition("(")[0].split(".")
@@ -80,10 +76,8 @@ def test_groups_and_ddp():
 def asked_for():
     """The names that `_torch` cannot do without, relative to ``torch``."""
     calls = (n for n in ast.walk(ast.parse(SOURCE)) if isinstance(n, ast.Call))
-    given = (call.args[0] for call in calls if ast.unparse(call.func) == "_private")
-    return {name.value for name in given if isinstance(name, ast.Constant)} | {
-        *_torch._NEEDED_LATER
-    }
+    given = (call.args[0] for call in calls if ast.unparse(call.func) in ("private", "require"))
+    return {name for each in given if isinstance(each, ast.Constant) for name in each.value.split()}
 
 
 def test_this_torch_has_every_name_and_all_are_checked():
@@ -98,7 +92,7 @@ def test_this_torch_has_every_name_and_all_are_checked():
                 covered = any(
                     f"{k}.".startswith(f"{path}.") or path.startswith(f"{k}.") for k in known
                 )
-                assert covered, f"add {path} to _NEEDED_LATER in _torch.py"
+                assert covered, f"add {path} to its file's require()"
         if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
             imported = [*node.module.split("."), *(alias.name for alias in node.names)]
             assert not any(part.startswith("_") for part in imported), ast.unparse(node)
@@ -180,6 +174,27 @@ def test_what_is_looked_up_on_modules_and_optimizers():
     assert not fired
 
 
+@ranks(1, backend=None)
+def test_the_scaler_asks_the_optimizer_inside_its_step():
+    class Asked(torch.optim.SGD):
+        def __getattr__(self, name):
+            heard.append(name)
+            raise AttributeError(name)
+
+    @contextlib.contextmanager
+    def inside():
+        heard.append("in")
+        yield
+        heard.append("out")
+
+    heard, weight, scaler = [], torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = Asked([weight])
+    _torch.optim.around_scaler_step(inside)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert _torch.optim.UNSCALES_ITSELF in heard[heard.index("in") : heard.index("out")]
+
+
 def test_the_holders_of_a_storage_are_counted():
     tensor = torch.zeros(4)
     assert _torch.memory.storage_users(tensor) == 1 and not _torch.memory.has_other_holders(tensor)
@@ -218,10 +233,15 @@ def test_what_is_looked_up_in_the_compiler():
     weight.register_hook(lambda grad: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         weight.sum().backward()
-    assert errors == [-1] and callable(_torch._find("_dynamo.eval_frame.skip_code"))
+    assert errors == [-1] and callable(_torch.names.optional("_dynamo.eval_frame.skip_code"))
+
+    roots, loss = [], (other := torch.ones(1, requires_grad=True)).sum()
+    other.register_hook(lambda grad: roots.extend(_torch.autograd.root_nodes()))
+    loss.backward()
+    assert roots == [loss.grad_fn] and not _torch.autograd.root_nodes()
 
     with pytest.raises(RuntimeError) as caught:
-        guard.blank_like(weight).data_ptr()
+        _torch.guard.guarded_blank(weight).data_ptr()
     assert _torch.subclasses.is_about_data_pointer(caught.value)
 
 
@@ -279,25 +299,26 @@ def test_what_is_looked_up_on_join_and_on_a_waiting_rank():
         yield
         heard.append("left")
 
-    heard, ddp = [], DistributedDataParallel(mlp())
-    _torch.join.around_join(inside, lambda join: heard.append("count"), heard.append)
-    with Join([ddp]):
-        if rank():
+    heard, both = [], [DistributedDataParallel(mlp()) for _ in range(2)]
+    _torch.join.around_join(inside, heard.append, lambda ddp: heard.append(both.index(ddp)))
+    with Join(both):
+        for ddp in both * rank():
             ddp(batch(0)).sum().backward()
-    assert heard == [[ddp], *["count", ddp] * (1 - rank()), "count", "left"]
+    assert heard == [both, *(both if rank() else [0, 1]), 0, "left"]
 
-    def watch():
-        deadline = time.monotonic() + 10
-        while monitor._blocking_call()[0] != "barrier" and time.monotonic() < deadline:
-            time.sleep(0.01)
-        store.set("seen", str(monitor._blocking_call()[0]))
-
-    store = _torch.groups.group_store(dist.group.WORLD)
-    if rank():
-        threading.Thread(target=watch).start()
+    dist.all_reduce(torch.ones(1))
+    if (unfinished := _torch.groups.unfinished_on_gloo()) is None:
+        assert torch.__version__ < "2.9"
     else:
-        assert store.get("seen") == b"barrier"
-    dist.barrier()
+        store = _torch.groups.group_store(dist.group.WORLD)
+        if rank():
+            work = dist.barrier(async_op=True)
+            unfinished = _torch.groups.unfinished_on_gloo()
+            store.set("seen", unfinished[dist.group.WORLD])
+            work.wait()
+        else:
+            assert store.get("seen") == b"barrier"
+            dist.barrier()
     assert [backend.name() for backend in _torch.groups.backends_on({"cpu"})] == ["gloo"]
 
 

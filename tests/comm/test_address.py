@@ -14,9 +14,9 @@ import torch.distributed as dist
 from tests import simdevice
 from tests.harness import LOOPBACK, cpu_only, ranks, run
 from zero1_optim import ShardedOptimizer
-from zero1_optim._registry import registry
 from zero1_optim.comm import address
 from zero1_optim.comm.attempts import group_store
+from zero1_optim.comm.context import _contexts
 from zero1_optim.comm.link import Link, PeerLost, host_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
@@ -62,7 +62,7 @@ def choose(timeout=TIMEOUT):
 
 
 def link_address():
-    return registry.teams[dist.group.WORLD].link.address
+    return _contexts[dist.group.WORLD].link.address
 
 
 def bound():
@@ -73,7 +73,7 @@ def bound():
     param.sum().backward()
     optimizer.step()
     assert param.tolist() == [-1] * 8
-    ours = registry.teams[dist.group.WORLD]
+    ours = _contexts[dist.group.WORLD]
     second = ours.link.another_gloo(dist.PrefixStore("second", ours.store), TIMEOUT)
     first, other = [c.laddr.ip for c in sockets("LISTEN") if c not in before]
     second.barrier().wait()

@@ -17,7 +17,7 @@ from tests.harness import cpu_only, launch, ranks, report
 from tests.reference import ADAMW, SGD, Job, mlp, rank, train
 from zero1_optim import ShardedAdamW, ShardedOptimizer
 from zero1_optim.comm import monitor
-from zero1_optim.comm.rpc import HostCopier
+from zero1_optim.comm.host_copier import HostCopier
 
 
 def start(wrap=False, **options):

@@ -15,6 +15,11 @@ def is_dtensor(tensor: Any) -> bool:
     return is_dtensor_class(type(tensor))
 
 
+def mesh_ranks(tensor: Any) -> list[int]:
+    """The global ranks that a DTensor is laid out over. A plain tensor has none."""
+    return tensor.device_mesh.mesh.flatten().tolist() if is_dtensor(tensor) else []
+
+
 def local_tensor(dtensor: Any) -> Tensor:
     """Unlike ``to_local()``, this gives the very object."""
     local = dtensor._local_tensor

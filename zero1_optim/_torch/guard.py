@@ -67,9 +67,8 @@ def guard_operators(before: Callable[[list[Any]], None]) -> Any:
     def may_assign(target: Tensor, source: Tensor) -> bool:
         return getattr(_swapping, "now", False) or fallback(check, target, source)
 
-    check = (
-        torch.ops.aten._has_compatible_shallow_copy_type.default
-    )  # all that ``.data =`` dispatches
+    # This is all that ``.data =`` dispatches.
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(fallback, _GUARD)
     aten.impl(check, may_assign, _GUARD)

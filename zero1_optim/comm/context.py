@@ -1,9 +1,10 @@
 """What the optimizers of one process group share, and for how long: connections and communicators.
 
-In the user's own groups our messages could pair up with theirs, so these are private. Each optimizer
-is a *member*. A rank that drops one goes on serving its state and its gradients, because a peer may
-still read them. Drops are counted up a tree, and rank 0 releases each `Holding` after the last, so
-nothing depends on when a rank's garbage collector runs. The last release ends the context.
+In the user's own groups our messages could pair up with theirs, so these are private. Each
+optimizer is a *member*. A rank that drops one goes on serving its state and its gradients, because
+a peer may still read them. Drops are counted up a tree, and rank 0 releases each `Holding` after
+the last, so nothing depends on when a rank's garbage collector runs. The last release ends the
+context.
 """
 
 import enum
@@ -76,13 +77,13 @@ class Member(Protocol):
 def enlist(
     group: dist.ProcessGroup, member: Member, timeout: timedelta
 ) -> tuple["CommContext", int]:
-    """Adds a member to the group's team, which is made if need be. All ranks call this."""
+    """Adds a member to the group's context, which is made if need be. All ranks call this."""
     store, rank = group_store(group), group.rank()
     number = store.add(f"members/{rank}", 1)
-    key = f"team of/{number}"
+    key = f"context of/{number}"
     with _lock:
         context = _contexts.get(group)
-        if rank == 0:  # only rank 0 knows whether the team is just ending
+        if rank == 0:  # only rank 0 knows whether the context is just ending
             if context is not None and context.holds_anything() and context.monitor.failure is None:
                 context.members[number] = member
             store.set(key, str(context.number if context and number in context.members else number))
@@ -113,7 +114,7 @@ class CommContext:
     ) -> None:
         self.number = number
         self.members = {number: member}
-        self.store = dist.PrefixStore(f"team/{number}", store)
+        self.store = dist.PrefixStore(f"context/{number}", store)
         address = choose_address(group, self.store, timeout)
         sparse = group.size() > 3 and _torch.groups.has_accelerator_backend(group)
         self.link = (SparseLink if sparse else Link)(

@@ -2,8 +2,8 @@
 
 A rank that has waited for a second asks the peer that it waits for where that is. The peer's
 answer has the counts of collectives that torch keeps for each process group. One that is ahead of
-ours, and has not finished, waits for this rank while this rank waits for it. A wait that ends within
-the second costs nothing of this.
+ours, and has not finished, waits for this rank while this rank waits for it. A wait that ends
+within the second costs nothing of this.
 """
 
 import concurrent.futures

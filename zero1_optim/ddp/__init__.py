@@ -3,7 +3,7 @@
 The user keeps the wrapper, and we average exactly when it would have. A proxy in its reducer's
 place hears when that is (`wrapper`), and a backward pass asks for that as `Intents`. The optimizer
 is given tensors only, so it must first find their wrapper (`discovery`), which may be built after
-it (`overwritten`). The rest of the package names parameters by id(), and never sees a wrapper.
+it (`overwritten`). The rest of the package names parameters by id(), and looks into no wrapper.
 """
 
 from .discovery import (
@@ -20,6 +20,7 @@ from .discovery import (
     wrappers_made,
 )
 from .forward import watch, watch_outputs
+from .in_script import ScriptWrappers
 from .intents import Intents
 from .join import FollowHook, divides_by_all, is_joining, make_joinable, notify_join
 from .overwritten import OverwrittenWeights
@@ -29,6 +30,7 @@ __all__ = [
     "FollowHook",
     "Intents",
     "OverwrittenWeights",
+    "ScriptWrappers",
     "Takeover",
     "divides_by_all",
     "hand_back",

@@ -16,7 +16,7 @@ from .. import _torch
 from ..comm.context import in_order
 from ..comm.control import Operation
 from ..layout.modules import live_modules
-from . import discovery, join, overwritten
+from . import discovery, overwritten
 from .wrapper import Intent, Takeover, Wrapper
 
 
@@ -54,7 +54,6 @@ def watch_outputs(
 
 def _before_forward(wrapper: Wrapper, takeover: Takeover) -> None:
     ddp, tracking = wrapper.ddp(), torch.is_grad_enabled()
-    join.before_forward(ddp)
     if not takeover.hears(wrapper.holds_any):
         wrapper.announced = None
         return wrapper.stop_listening()

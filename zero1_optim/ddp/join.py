@@ -7,26 +7,25 @@ to next. It costs nothing outside Join.
 Note [Turns under Join]
     On a rank that has run out, the main thread launches Join's and DDP's collectives, and the
     follower launches ours. On an accelerator they must keep the order of the other ranks: see Note
-    [Launch order]. So those shake hands, as `Operation.JOIN_TURN`, before each of Join's counts and
-    each forward pass of a wrapper. That lets the main thread launch what belongs to it, and the
-    follower launches only while the main thread waits for the next turn.
+    [Launch order]. So those shake hands, as `Operation.JOIN_TURN`, before each joinable's
+    collectives. That lets the main thread launch its stand-ins for them, and the follower launches
+    only while the main thread waits for the next turn.
 """
 
 import concurrent.futures
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import torch
-from torch import nn
 from torch.distributed.algorithms.join import Join, JoinHook
-from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch
 from ..comm.channel import Channel
 from ..comm.context import CommContext
-from ..comm.control import Operation
+from ..comm.control import Handshake, Operation
 from ..comm.host_copier import stream_apart
 from ..comm.link import Worker
 from ..comm.peer_channel import PeerChannel
@@ -80,12 +79,6 @@ def notify_join(channel: PeerChannel, backward: object = None) -> None:
         _sessions[channel.context].notify(hook, backward)
 
 
-def before_forward(ddp: nn.Module) -> None:
-    for session in list(_sessions.values()):
-        if any(ddp is joinable for joinable in session.joinables):
-            session.take_turn()
-
-
 def _hook_of(channel: PeerChannel) -> FollowHook | None:
     session = _sessions.get(channel.context)
     return session.hooks.get(channel.number) if session else None
@@ -93,7 +86,7 @@ def _hook_of(channel: PeerChannel) -> FollowHook | None:
 
 @functools.cache
 def _watch_joins() -> None:
-    _torch.join.around_join(_inside, _before_count, _before_wrapper)
+    _torch.join.around_join(_inside, _before_own, _before_shadow)
 
 
 @contextlib.contextmanager
@@ -112,43 +105,48 @@ def _inside(join: Join) -> Iterator[None]:
 
 
 @_torch.compiler.never_compile
-def _before_count(join: Join) -> None:
+def _before_own(joinable: object) -> None:
     for session in list(_sessions.values()):
-        if session.join is join:
-            session.take_turn()
+        if (turn := session.turns.get(id(joinable))) is not None:
+            session.context.control.handshake(Operation.JOIN_TURN, turn)
 
 
 @_torch.compiler.never_compile
-def _before_wrapper(ddp: nn.Module) -> None:
-    """The first joinable shares the turn of the count."""
+def _before_shadow(joinable: object) -> None:
     for session in list(_sessions.values()):
-        if any(ddp is joinable for joinable in session.joinables[1:]):
-            session.follow()
-            session.take_turn()
+        if (turn := session.turns.get(id(joinable))) is not None:
+            session.await_turn(turn)
+
+
+def _announces(joinable: object) -> bool:
+    """Whether it calls ``notify_join_context``, as torch asks, but enforces only for the first."""
+    members = (member for cls in type(joinable).__mro__ for member in vars(cls).values())
+    functions = map(inspect.unwrap, filter(inspect.isfunction, members))
+    return any("notify_join_context" in function.__code__.co_names for function in functions)
 
 
 class _Session:
-    """One team, for as long as it is inside one Join."""
+    """One context, for as long as it is inside one Join."""
 
     def __init__(self, context: CommContext, join: Join, devices: list[torch.device]) -> None:
-        self.join, self._context, self._devices = join, context, devices
+        self.context, self._devices = context, devices
         self.joinables, hooks = zip(*_torch.join.join_members(join))
         self._first = hooks[0] if isinstance(hooks[0], FollowHook) else None
         self.hooks: dict[int, FollowHook] = {}  # by the numbers of their members
         self._follower: _Follower | None = None
         self._counted: object = None  # the backward pass that Join last heard of
-        # When another kind of joinable launches its collectives is not known.
-        self._takes_turns = any(device.type != "cpu" for device in devices) and all(
-            isinstance(hook, FollowHook) or isinstance(joinable, DistributedDataParallel)
-            for joinable, hook in zip(self.joinables, hooks)
-        )
+        pairs = zip(self.joinables[1:], hooks[1:])
+        others = [joinable for joinable, hook in pairs if not isinstance(hook, FollowHook)]
+        ordered = any(device.type != "cpu" for device in devices) and all(map(_announces, others))
+        # By id(), the joinables that the main thread launches for. See Note [Turns under Join].
+        self.turns = {id(j): n for n, j in enumerate([self.joinables[0], *others]) if ordered}
 
-    def take_turn(self) -> None:
-        """Before the main thread launches for Join or for DDP. See Note [Turns under Join]."""
-        if self._takes_turns and self._follower is None:
-            self._context.control.handshake(Operation.JOIN_TURN)
-        elif self._takes_turns and self._follower is not None:
-            self._follower.await_turn()
+    def await_turn(self, turn: int) -> None:
+        """A rank follows only once its first count has shown that others still have inputs."""
+        if self._follower is None and turn == 0:
+            self.context.control.handshake(Operation.JOIN_TURN, turn)
+        else:
+            self.follow().await_turn(turn)
 
     def notify(self, hook: FollowHook, backward: object) -> None:
         """Without a wrapper, Join counts each backward pass, and each step of its first joinable.
@@ -161,19 +159,18 @@ class _Session:
             self._counted = backward
             if any(w.joining for w in discovery.wrappers(self._first.params().numbers)):
                 raise ValueError("list the model first: Join([ddp_model, optimizer])")
-            self.take_turn()
             Join.notify_join_context(self.joinables[0])
 
     def follow(self) -> "_Follower":
         if self._follower is None:
-            for member in self._context.members.copy().values():
+            for member in self.context.members.copy().values():
                 member.begin_following()
-            self._follower = _Follower(self._context, self._devices, self._takes_turns)
+            self._follower = _Follower(self.context, self._devices, bool(self.turns))
         return self._follower
 
     def finish(self) -> None:
         if self._follower is None:
-            self._context.control.handshake(Operation.JOIN_END)
+            self.context.control.handshake(Operation.JOIN_END)
         else:
             self._follower.finish()
 
@@ -189,18 +186,19 @@ class _Follower:
         self, context: CommContext, devices: list[torch.device], takes_turns: bool
     ) -> None:
         self._context, self._worker, self._takes_turns = context, Worker("join"), takes_turns
-        self._waiting: Future[Future[None]] = Future()  # the main thread, and what lets it go on
+        # The turn that the main thread waits for, and what lets it go on.
+        self._waiting: Future[tuple[int, Future[None]]] = Future()
         self._streams = {d: stream_apart(d) for d in set(devices) if d.type != "cpu"}
         for device, stream in self._streams.items():
             stream.wait_stream(torch.get_device_module(device).current_stream(device))
         context.monitor.following = True
         self.future = self._worker.submit(self._follow)
 
-    def await_turn(self) -> None:
-        turn: Future[None] = Future()
-        self._waiting.set_result(turn)
-        concurrent.futures.wait([turn, self.future], return_when="FIRST_COMPLETED")
-        if not turn.done():
+    def await_turn(self, turn: int) -> None:
+        reached: Future[None] = Future()
+        self._waiting.set_result((turn, reached))
+        concurrent.futures.wait([reached, self.future], return_when="FIRST_COMPLETED")
+        if not reached.done():
             self.future.result()
 
     def finish(self) -> None:
@@ -218,20 +216,24 @@ class _Follower:
             for device, stream in self._streams.items():
                 torch.get_device_module(device).set_device(device)
                 torch.get_device_module(device).set_stream(stream)
-            while (
-                handshake := context.control.handshake(None)
-            ).operation is not Operation.JOIN_END:
-                if self._takes_turns and handshake.operation is not Operation.BACKWARD:
-                    context.monitor.wait(self._waiting, "Join")
-                if handshake.operation is Operation.JOIN_TURN:
-                    turn, self._waiting = self._waiting.result(), Future()
-                    turn.set_result(None)
-                elif handshake.operation is Operation.BACKWARD_END:
-                    next(iter(context.members.values())).follow(handshake)  # for all of them
-                elif handshake.operation is Operation.STEP:
-                    context.members[handshake.member].follow(handshake)
-                elif handshake.operation not in (Operation.BACKWARD, Operation.DDP_FORWARD):
-                    raise context.monitor.fail(
-                        f"{handshake.operation.value} needs every rank, but some have run out of inputs; "
-                        "call it outside Join"
-                    )
+            while (theirs := context.control.handshake(None)).operation is not Operation.JOIN_END:
+                self._take_part(theirs)
+
+    def _take_part(self, handshake: Handshake) -> None:
+        context, operation = self._context, handshake.operation
+        if self._takes_turns and operation is not Operation.BACKWARD:
+            context.monitor.wait(self._waiting, "Join")
+        if operation is Operation.JOIN_TURN:
+            turn, reached = self._waiting.result()
+            if turn == handshake.member:  # else a joinable has spoken twice in one iteration
+                self._waiting = Future()
+                reached.set_result(None)
+        elif operation is Operation.BACKWARD_END:
+            next(iter(context.members.values())).follow(handshake)  # for all of them
+        elif operation is Operation.STEP:
+            context.members[handshake.member].follow(handshake)
+        elif operation not in (Operation.BACKWARD, Operation.DDP_FORWARD):
+            raise context.monitor.fail(
+                f"{operation.value} needs every rank, but some have run out of inputs; call it "
+                "outside Join"
+            )

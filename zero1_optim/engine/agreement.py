@@ -43,9 +43,7 @@ def check_replicated(params: Parameters, modules: list[nn.Module], ranks: Sequen
                 f"{params.label(number)} is sharded by FSDP, which shards its optimizer state too; "
                 "give it to a plain optimizer, or build the model without FSDP"
             )
-        mesh = (
-            param.device_mesh.mesh.flatten().tolist() if _torch.dtensors.is_dtensor(param) else ()
-        )  # type: ignore[attr-defined]
+        mesh = _torch.dtensors.mesh_ranks(param)
         if len(shared := set(ranks).intersection(mesh)) > 1:
             raise ValueError(
                 f"{params.label(number)} is a DTensor that is divided among {name_ranks(shared)}, "

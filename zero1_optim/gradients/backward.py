@@ -161,7 +161,7 @@ class BackwardPass:
         if self.phase is not Phase.RUNNING:
             return
         node = _torch.autograd.running_node()
-        # A reentrant checkpoint's pass is a part of the outer one, unless it ran the wrapper itself.
+        # A reentrant checkpoint's pass is part of the outer one, unless it ran the wrapper itself.
         if node is not None and self._announced and not self._reached_wrappers().ran_inside(node):
             return self._resume_after(node)
         self.phase, self._keeps_graph = Phase.FINISHING, _torch.autograd.keeps_graph()

@@ -1,7 +1,7 @@
 """Where autograd and DDP call us: the hooks on each parameter, and what stands in for a reducer.
 
 A hook runs for every parameter in every pass, so in the usual case it only strikes the parameter
-off its bucket's list, in one call. The first of a pass brings its optimizer into the `BackwardPass`.
+off its bucket's list, in one call. The first of a pass admits its optimizer to the `BackwardPass`.
 """
 
 from collections.abc import Callable, Iterable

@@ -230,6 +230,11 @@ def _for_reading(tensors: list[Any]) -> dict[int, Tensor]:
     return plains
 
 
-def shortcut(*funcs: Any) -> Callable[[Callable[..., Any]], None]:
+def shortcut(*funcs: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a function that runs some operators without data, or returns NotImplemented."""
-    return lambda function: _SHORTCUTS.update(dict.fromkeys(funcs, function))
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _SHORTCUTS.update(dict.fromkeys(funcs, function))
+        return function
+
+    return register

@@ -10,10 +10,7 @@ import inspect
 import re
 from collections.abc import Iterable
 
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-
-from .. import _torch
 
 _SHARING = re.compile(r"\bdist(ributed)?\.(all_gather|all_to_all|broadcast|reduce_scatter)")
 
@@ -38,12 +35,3 @@ def _divides_work(cls: type) -> bool:
             ):
                 return True
     return hasattr(cls, "consolidate_state_dict")
-
-
-def obstacle(wrappers: list[DistributedDataParallel]) -> str | None:
-    for wrapper in wrappers:
-        if wrapper.process_group is not wrappers[0].process_group:
-            return "its parameters are in DistributedDataParallel wrappers of two process groups"
-        if _torch.join.join_config(wrapper).enable:
-            return "under Join the ranks take different numbers of steps"
-    return None

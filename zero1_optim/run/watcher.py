@@ -14,26 +14,24 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.join import Join
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .. import _torch, resume
+from .. import _torch, ddp, resume
 from ..flags import read_options, with_flags
 from ..layout.notice import notify_plain
 from ..layout.parameters import listed
 from ..optimizer import ShardedOptimizer
-from ..update.inner import InnerClass
+from ..update.inner.inner_class import InnerClass
 from . import messages, vote
 from .in_place import InPlace, shard_for_script
-from .obstacles import obstacle, sharded_already, wrapped_by
+from .obstacles import sharded_already, wrapped_by
 from .report import Report
 from .wide_state import WideState
 
@@ -100,22 +98,16 @@ def start(
 ) -> None:
     watcher = Watcher(read_options(flags), Report(notes, require), observer)
     _torch.optim.on_new_optimizer(watcher.notice_optimizer)
-    nn.modules.module.register_module_module_registration_hook(watcher.notice_module)
-    _add_to_later_joins(watcher.sharded)
     messages.install(lambda: not watcher.script_shards)
-    _torch.ddp.pickle_without_hooks_of("zero1_optim.")
 
 
 class Watcher:
     def __init__(self, options: dict[str, Any], report: Report, observer: Observer | None) -> None:
         self._options, self._report, self._observer = options, report, observer
         self._shards = observer is None or observer.shards
-        # These are in the order of building, which is the same on every rank.
+        # In the order of building, which is the same on every rank.
         self._plain: weakref.WeakKeyDictionary[Optimizer, _Plain] = weakref.WeakKeyDictionary()
-        self._wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, dict[int, str]]
-        self._wrappers = weakref.WeakKeyDictionary()
-        self.sharded: weakref.WeakKeyDictionary[Optimizer, list[weakref.ref[nn.Module]]]
-        self.sharded = weakref.WeakKeyDictionary()
+        self._wrappers = ddp.ScriptWrappers(self._before_forward)
         self.script_shards = False  # whether it has built a ShardedOptimizer itself
         self._internal = _InternalOptimizers()
         self._wide_state = WideState()
@@ -143,12 +135,6 @@ class Watcher:
             self._report.built(optimizer)
             self._divert_step(type(optimizer))
             self._divert_load(type(optimizer))
-
-    @_torch.compiler.only_inline  # a forward pass may make modules
-    def notice_module(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(module, DistributedDataParallel) and module not in self._wrappers:
-            self._wrappers[module] = {}
-            module.register_forward_pre_hook(self._before_forward)
 
     def _divert_step(self, cls: type[Optimizer]) -> None:
         """Schedulers and Accelerate keep the class's ``step`` from before the object changed.
@@ -240,7 +226,7 @@ class Watcher:
         else:
             self._report_step(optimizer)
 
-    @_torch.never_compile
+    @_torch.compiler.never_compile
     def _report_step(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, ShardedOptimizer):
             return self._report.check(optimizer)
@@ -262,8 +248,8 @@ class Watcher:
     # The moments to shard at.
 
     @_torch.compiler.never_compile
-    def _before_forward(self, wrapper: DistributedDataParallel, args: Any) -> None:
-        if wrapper in self._wrappers and torch.is_grad_enabled() and self._due(wrapper):
+    def _before_forward(self, wrapper: nn.Module, args: Any) -> None:
+        if torch.is_grad_enabled() and self._due(wrapper):
             gc.collect()  # else ranks would differ in the discarded optimizers that they still have
             for optimizer in self._due(wrapper):
                 self._attempt(optimizer)
@@ -283,23 +269,22 @@ class Watcher:
 
     def _after_reset(self, optimizer: Optimizer) -> None:
         """A backward pass may come next, for which DDP's reduction has been taken over."""
-        del self.sharded[optimizer]
+        self._wrappers.join_with(optimizer, [])
         self._plain[optimizer] = _Plain()
         if self._covering(optimizer):
             self._attempt(optimizer)
 
-    def _due(self, wrapper: DistributedDataParallel) -> list[Optimizer]:
+    def _due(self, wrapper: nn.Module) -> list[Optimizer]:
         return [
             optimizer
             for optimizer, known in list(self._plain.items())
             if known.due and not known.reason and wrapper in self._covering(optimizer)
         ]
 
-    def _covering(self, optimizer: Optimizer) -> list[DistributedDataParallel]:
-        if not self._wrappers or wrapped_by(optimizer):  # the one inside is sharded instead
+    def _covering(self, optimizer: Optimizer) -> list[nn.Module]:
+        if wrapped_by(optimizer):  # the one inside is sharded instead
             return []
-        ids = list(map(id, listed(optimizer.param_groups)))
-        return [w for w in list(self._wrappers) if not self._names(w).keys().isdisjoint(ids)]
+        return self._wrappers.covering(listed(optimizer.param_groups))
 
     def _averages_by_hand(self, optimizer: Optimizer) -> bool:
         """The user says so. The optimizer's steps check that the ranks are replicas."""
@@ -308,17 +293,8 @@ class Watcher:
 
     def _group(self, optimizer: Optimizer) -> dist.ProcessGroup | None:
         if wrappers := self._covering(optimizer):
-            return wrappers[0].process_group
+            return self._wrappers.group(wrappers[0])
         return dist.group.WORLD if self._averages_by_hand(optimizer) else None
-
-    def _names(self, wrapper: DistributedDataParallel) -> dict[int, str]:
-        """Of the parameters that it keeps equal on all ranks, by id()."""
-        names = self._wrappers[wrapper]
-        if not names and hasattr(wrapper, "reducer"):
-            ignored = set(map(id, _torch.ddp.ignored_parameters(wrapper)))
-            named = wrapper.module.named_parameters()
-            names.update({id(p): name for name, p in named if id(p) not in ignored})
-        return names
 
     # Sharding.
 
@@ -350,10 +326,10 @@ class Watcher:
     def _shard(self, optimizer: Optimizer, group: dist.ProcessGroup, last: bool) -> str | None:
         """Returns why it never can, which all ranks agree on."""
         wrappers, tensors = self._covering(optimizer), listed(optimizer.param_groups)
-        names = {key: name for w in wrappers for key, name in self._names(w).items()}
+        names = {key: name for w in wrappers for key, name in self._wrappers.names(w).items()}
         params = [names[id(p)] for p in tensors if id(p) in names]
         params = params or [str(tuple(tensor.shape)) for tensor in tensors]
-        objection = obstacle(wrappers)
+        objection = self._wrappers.obstacle(wrappers)
         outcome = vote.vote(group, type(optimizer).__name__, params, objection)
         if outcome == vote.LATE:
             late = "some rank has no such optimizer, or does not train with it at the same time"
@@ -368,20 +344,5 @@ class Watcher:
         except Exception as error:  # the script works without us, so it must go on
             return str(error) or type(error).__name__
         del self._plain[optimizer]
-        self.sharded[optimizer] = list(map(weakref.ref, wrappers))
+        self._wrappers.join_with(optimizer, wrappers)
         return None
-
-
-def _add_to_later_joins(sharded: Mapping[Any, list[Any]]) -> None:
-    """A rank that has run out of inputs must go on updating its shard for the others.
-
-    ``DistributedDataParallel.join``, in torch/nn/parallel/distributed.py, lists only the wrapper.
-    """
-    plain_init = Join.__init__
-
-    @functools.wraps(plain_init)
-    def init(join: Join, joinables: list[Any], *args: Any, **kw: Any) -> None:
-        ours = [o for o, wrappers in sharded.items() if any(w() in joinables for w in wrappers)]
-        plain_init(join, [*joinables, *ours], *args, **kw)
-
-    Join.__init__ = init  # type: ignore[assignment,method-assign]
