@@ -11,9 +11,8 @@ class BuildWithPth(build_py):
 
     def run(self):
         super().run()
-        editable = getattr(
-            self, "editable_mode", False
-        )  # such a wheel takes nothing from the build
+        # An editable wheel takes nothing from the build.
+        editable = getattr(self, "editable_mode", False)
         folder = self.get_finalized_command("install").install_lib if editable else self.build_lib
         self.copy_file(PTH, os.path.join(folder, PTH))
 

@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.join import Join
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from tests import simdevice
@@ -114,7 +114,25 @@ def save_on_rank_0():
 # Join.
 
 
-def _uneven(sharded, wrap, models, optimizers_each):
+class Counter(Joinable, JoinHook):
+    """Another library's joinable, with two collectives in each iteration."""
+
+    join_device, join_process_group = property(lambda self: device()), None
+
+    def count(self):
+        for _ in range(2):
+            Join.notify_join_context(self)
+            dist.all_reduce(torch.ones(1))
+
+    def join_hook(self, **kwargs):
+        return self
+
+    def main_hook(self):
+        for _ in range(2):
+            dist.all_reduce(torch.zeros(1))
+
+
+def _uneven(sharded, wrap, models, optimizers_each, counters=0):
     """Each iteration trains the models one after the other, as a GAN's does."""
     jobs = [
         Job(sharded, lambda: with_buffer(mlp()) if wrap else mlp(), wrap or not sharded, {})
@@ -125,7 +143,8 @@ def _uneven(sharded, wrap, models, optimizers_each):
         params = list(job.module.parameters())
         parts = (params[start::optimizers_each] for start in range(optimizers_each))
         job.opt = [job.optimizer(part, **SGD(momentum=0)) for part in parts]
-    joinables = [job.model for job in jobs if job.wrapped]
+    others = [Counter() for _ in range(counters)]
+    joinables = [job.model for job in jobs if job.wrapped] + others
     joinables += [optimizer for job in jobs for optimizer in job.opt if sharded]
     for epoch in range(2):
         if simulated():
@@ -137,6 +156,8 @@ def _uneven(sharded, wrap, models, optimizers_each):
                     job.loss(step).backward()
                     for optimizer in job.opt:
                         optimizer.step()
+                for other in others:
+                    other.count()
         if sharded and simulated():
             logs = everyones(simdevice.load().log())
             assert all(log == logs[0] for log in logs), logs
@@ -144,7 +165,7 @@ def _uneven(sharded, wrap, models, optimizers_each):
 
 
 def uneven_inputs():
-    for setup in [(True, 1, 1), (False, 1, 2), (True, 2, 1)]:
+    for setup in [(True, 1, 1), (False, 1, 2), (True, 2, 1), (True, 1, 1, 1)]:
         expected = _uneven(False, *setup)
         assert_same(_uneven(True, *setup), expected, 1e-5)
 

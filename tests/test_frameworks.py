@@ -6,6 +6,7 @@ The frameworks are imported inside the jobs, so that a rank pays only for the on
 import copy
 import functools
 import os
+import time
 
 import pytest
 import torch
@@ -205,6 +206,30 @@ def test_transformers_trainer():
             assert_same(trainer_run(way, mode, resume=mode), expected)
         assert_same(trainer_run(way, None, resume="reduce_scatter"), expected)
         assert_same(trainer_run(way, "reduce_scatter", resume="None"), expected)
+
+
+@launched
+def test_no_rank_runs_ahead_of_a_save():
+    """On a GPU it might block where it cannot serve its part. See engine/framework_saves.py."""
+    from transformers import TrainerCallback
+
+    class Look(TrainerCallback):
+        def on_save(self, args, state, control, **kw):
+            seen.append(os.path.exists(f"out/checkpoint-{state.global_step}/optimizer.pt"))
+
+    seen, model = [], tiny_gpt2(0)
+    optimizer = ShardedOptimizer(torch.optim.AdamW, model.parameters())
+    optimizer.register_state_dict_pre_hook(lambda _: time.sleep(0.7 * (dist.get_rank() == 0)))
+    given = {"optimizers": (optimizer, None), "callbacks": [Look()]}
+    tokens = torch.randint(50, (8, 8), generator=torch.Generator().manual_seed(0))
+    trainer, _ = run_trainer(model, tokens, "out", given, max_steps=2, save_steps=1)
+    assert seen == [True, True]
+    trainer.accelerator.save_state("all")
+    assert os.path.exists("all/optimizer.bin")
+    if dist.get_rank() == 0:  # as diffusers' examples do
+        trainer.accelerator.save_state("alone")
+    dist.barrier()
+    assert os.path.exists("alone/optimizer.bin")
 
 
 @pytest.mark.slow

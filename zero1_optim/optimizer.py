@@ -407,7 +407,7 @@ class ShardedOptimizer(Optimizer):
 
     @_torch.compiler.never_compile
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """One rank alone may make a copy, so it meets the others only when it first trains."""
+        """One rank alone may make a copy, so it connects only when it first trains."""
         if "base" in state:
             options = Options(**state["options"])
             self._build(InnerClass(*state["base"]), options, state["groups"], connect=False)

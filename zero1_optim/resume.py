@@ -27,7 +27,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from . import _torch
-from .run.startup._zero1_optim_startup import AfterImport
+from .run.startup._zero1_optim_hooks import AfterImport
 
 # From the name of a file, and the arguments of the framework's method: the keys under which the
 # file has optimizers' state dicts. An empty key stands for the whole file.

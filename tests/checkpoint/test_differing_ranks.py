@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests import simdevice
 from tests.checkpoint.test_checkpoint import SETUPS, assert_identical, build, train
@@ -76,18 +77,39 @@ def test_hyperparameters_that_differ_are_refused(tmp_path):
 def test_under_tensor_parallelism(tmp_path):
     model, optimizer = sliced()
 
-    class Saver:
-        def __call__(self, *_):
-            save_checkpoint(tmp_path, model, optimizer)
-
-    for handler in (Saver(), Saver().__call__, functools.partial(Saver(), 0)):
-        signal.signal(signal.SIGUSR2, handler)
-        with pytest.raises(RuntimeError, match="tensor-parallel ranks may be at different steps"):
-            signal.raise_signal(signal.SIGUSR2)
+    signal.signal(signal.SIGUSR2, lambda *_: save_checkpoint(tmp_path, model, optimizer))
+    for catching_up in (False, True):  # the signal finds one rank a step ahead, and then neither
+        if rank() == catching_up:
+            optimizer.step()
+        if not catching_up:
+            with pytest.raises(RuntimeError, match="tensor-parallel ranks may be at different"):
+                signal.raise_signal(signal.SIGUSR2)
     optimizer.param_groups[0]["lr"] = rank()
     with pytest.raises(RuntimeError, match="different hyperparameters: .* tensor-parallel mesh"):
         save_checkpoint(tmp_path, model, optimizer)
     assert not list(tmp_path.iterdir())
+    dist.barrier()
+    optimizer.param_groups[0]["lr"] = 0.1
+    signal.raise_signal(signal.SIGUSR2)
+    assert (tmp_path / "manifest.json").exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
+def test_the_sum_of_words_follows_each_element_wherever_the_tensor_lies(dtype):
+    def total(tensor):
+        return int((view := checksum_module.words(tensor)).sum(dtype=view.dtype))
+
+    for shape in [(), (0,), (1,), (3, 5), (2, 2, 4)]:
+        count = torch.Size(shape).numel()
+        shifted = torch.arange(1, count + 2).to(dtype)[1:].view(shape)
+        tensor = shifted.clone()
+        assert total(shifted) == total(tensor)
+        for position in range(count):
+            (changed := tensor.clone()).view(-1)[position] += 1
+            assert total(changed) != total(tensor)
+    dense = tensor.permute(2, 0, 1)
+    assert checksum_module.words(dense).data_ptr() == dense.data_ptr()
+    assert total(tensor[:, :, ::2]) == total(tensor[:, :, ::2].contiguous())
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,14 @@ def test_small_differences_end_the_sharding():
     def one_element(job):
         job.module[2].weight.data[11, 12] += rank()
 
-    for edit, notice in ((numpy_rate, "lr of group 0"), (one_element, "other values")):
+    def one_sign(job):
+        job.module[2].weight.data[11, 12] *= 1 - 2 * rank()
+
+    def one_bit(job):
+        job.module[2].weight.data.view(torch.int32)[11, 12] ^= rank()
+
+    weights = [(edit, "other values") for edit in (one_element, one_sign, one_bit)]
+    for edit, notice in [(numpy_rate, "lr of group 0"), *weights]:
         compare_ranks(lambda job: (train(job, 2), edit(job), train(job, 2)), notice)  # noqa: B023
 
 
@@ -77,9 +84,35 @@ def test_on_a_device_the_edit_of_one_element_is_an_error_within_two_steps():
     job = Job(True, mlp, True, {"bucket_cap_mb": 0.002})
     job.opt = job.optimizer(job.module.parameters(), **SGD())
     train(job, 3)
-    job.module[2].weight.data[11, 12] += rank()
+    job.module[2].weight.data[11, 12] *= 1 - 2 * rank()
     with pytest.raises(RuntimeError, match=r"2\.weight\) was written differently"):
         train(job, 2)
+
+
+def wide():
+    return nn.Sequential(nn.Linear(7, 300), nn.Linear(300, 300))
+
+
+def edit_one_element_of_a_gradient(job, step):
+    grad = job.module[1].weight.grad
+    grad[11, 12] += grad.abs().max() * rank() * (step == 2)
+
+
+@cpu_only
+@ranks(2)
+def test_the_edit_of_one_element_of_a_gradient_ends_the_sharding():
+    def loop(job):
+        train(job, 4, edit_one_element_of_a_gradient)
+
+    compare_ranks(loop, "differs between the ranks", model=wide)
+
+
+@ranks(2, backend=SIMULATED)
+def test_and_on_a_device_it_is_an_error():
+    job = Job(True, wide, True, {})
+    job.opt = job.optimizer(job.module.parameters(), **SGD())
+    with pytest.raises(RuntimeError, match=r"1\.weight\) differs between the ranks"):
+        train(job, 5, edit_one_element_of_a_gradient)
 
 
 @ranks(2)

@@ -17,13 +17,13 @@ from tests.reference import ADAMW, SGD, Job, assert_same, clip, generator, mlp, 
 from zero1_optim import NotShardedWarning, load_checkpoint, save_checkpoint
 
 
-def compare_ranks(loop, notice, wrap=True, optimizer=None, params=None, count=1, **options):
+def compare_ranks(loop, notice, wrap=True, optimizer=None, params=None, count=1, model=mlp, **options):
     """Each rank against the same rank with the plain optimizer. ``params`` may make the wrapper."""
     results = []
     for sharded in (False, True):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            job = Job(sharded, mlp, wrap, {"bucket_cap_mb": 0.002, **options})
+            job = Job(sharded, model, wrap, {"bucket_cap_mb": 0.002, **options})
             tensors = params(job) if params else list(job.module.parameters())
             job.opt = job.optimizer(tensors, **(optimizer or ADAMW()))
             returned = loop(job)

@@ -161,9 +161,11 @@ def test_refusals(tmp_path):
         ShardedOptimizer(torch.optim.Adafactor, model.parameters(), process_group=mesh["dp"])
     with pytest.raises(ValueError, match="DeviceMesh of 2 dimensions"):
         ShardedOptimizer(torch.optim.AdamW, model.parameters(), process_group=mesh)
-    signal.signal(signal.SIGUSR2, lambda *_: save_checkpoint(tmp_path, *build(mesh)))
     with pytest.raises(RuntimeError, match="tensor-parallel ranks may be at different steps"):
-        signal.raise_signal(signal.SIGUSR2)
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            save_checkpoint(tmp_path, *build(mesh))
     assert not os.listdir(tmp_path)
     fully_shard(model := Block(), mesh=mesh["tp"])
     with pytest.raises(TypeError, match=r"is sharded by FSDP.*plain optimizer"):

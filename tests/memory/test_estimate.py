@@ -29,8 +29,8 @@ def resting_bytes(estimate):
 def test_the_table_of_the_zero_paper(world_size, gigabytes):
     estimate = estimate_memory("7.5B", world_size=world_size, bucket_cap_mb=25, **MIXED)
     assert resting_bytes(estimate) / 1e9 == pytest.approx(gigabytes, abs=0.0501)
-    # On 4 ranks, a wave's gradients in fp32 outweigh the buckets in flight.
-    assert estimate.staging_bytes < (0.19e9 if world_size == 4 else 0.15e9)
+    # On few ranks, a wave's gradients in fp32 outweigh the buckets in flight.
+    assert estimate.staging_bytes < {1: 0.42e9, 4: 0.19e9}.get(world_size, 0.15e9)
     larger = estimate_memory("75B", world_size=world_size, bucket_cap_mb=25, **MIXED)
     assert estimate.staging_bytes == larger.staging_bytes < 0.01 * estimate.total_bytes
     assert estimate.unsharded.total_bytes / 1e9 == pytest.approx(120)

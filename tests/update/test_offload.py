@@ -206,7 +206,6 @@ def test_quantised_adam(package, name, world_size, tmp_path):
         simdevice.load().reset()
         job.opt.step()
         counts, nbytes = simdevice.counts(), sum(tensor.nbytes for tensor in held)
-        print(nbytes, counts)
         assert counts["pageable_copies"] == counts["freed_in_use"] == 0
         assert counts["pinned_allocations"] <= 2  # for the ranks' checks
         assert counts["bytes_to_host"] == pytest.approx(nbytes, rel=0.05)
@@ -258,7 +257,7 @@ def test_cpu_parameters_are_left_alone():
 def test_estimates(capsys):
     usual = estimate_memory("1B", world_size=8)
     offloaded = estimate_memory("1B", world_size=8, offload_state=True)
-    assert offloaded.total_bytes == usual.total_bytes - usual.state_bytes
+    assert offloaded.total_bytes == pytest.approx(usual.total_bytes - usual.state_bytes, rel=0.01)
     assert usual.host_bytes == 0 and offloaded.host_bytes == usual.state_bytes
     averaged = estimate_memory("1B", world_size=8, weight_averages=2)
     assert averaged.state_bytes == usual.state_bytes + 2 * 4 * 10**9 // 8

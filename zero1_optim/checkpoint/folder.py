@@ -186,9 +186,7 @@ def unseen(data: Path, files: dict[str, File]) -> Path | None:
 
 def commit(path: Path, manifest: Manifest) -> None:
     earlier = []
-    with contextlib.suppress(
-        FileNotFoundError, RuntimeError
-    ):  # then its data is unknown, and stays
+    with contextlib.suppress(FileNotFoundError, RuntimeError):  # unknown data stays
         before = Manifest.read(path / FILE_NAME)
         earlier = [n for n in (before.data, *(before.replaces or ())) if (path / n).exists()]
     data, text = path / manifest.data, replace(manifest, replaces=earlier or None).encode()

@@ -1,4 +1,9 @@
-"""Saving: each rank writes its part, and the first one commits when it sees them all."""
+"""Saving: each rank writes its part, and the first one commits when it sees them all.
+
+A save must survive a kill at any moment, and gather nothing. So all write into a fresh data folder
+while the old checkpoint stays whole, and replacing the manifest switches between the two. Until
+then the disk holds both. A background save also holds a copy of the rank's part in host memory.
+"""
 
 import heapq
 import os
@@ -199,7 +204,7 @@ def _own_values(
 
 
 def _choose_writers(ranks: Ranks, weights: Weights) -> dict[str, int | None]:
-    """Deals out the weights, largest first.
+    """Gives each weight, largest first, to the rank that has least to write.
 
     Of those that differ between ranks, the first rank writes the sharded parameters, which a
     load must leave equal. The others go to None, and each rank writes its own.

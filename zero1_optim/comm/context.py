@@ -27,7 +27,7 @@ import torch.distributed as dist
 from .. import _torch
 from .address import choose_address
 from .attempts import group_store
-from .control import SLOTS, ControlPlane, Handshake, Operation
+from .control import ControlPlane, Handshake, Operation, flags_of
 from .link import Link
 from .monitor import Monitor
 from .rendezvous import ALL_CAME, open_turn, rendezvous
@@ -148,7 +148,7 @@ class CommContext:
 
     def flagged(self, flags: int) -> list[int]:
         """The numbers of some members."""
-        return [number for number in sorted(self.members.copy()) if flags >> number % SLOTS & 1]
+        return [number for number in sorted(self.members.copy()) if flags & flags_of([number])]
 
     def roll_call(self, doing: str) -> bool:
         """Whether all ranks come here. Unlike after a handshake, training can go on if not."""

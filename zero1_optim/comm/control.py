@@ -22,8 +22,8 @@ from torch import Tensor
 from .link import CONTROL_TAG, Link, Worker, host_bytes, to_bytes, to_tensor
 from .monitor import BYSTANDER_SECONDS, Monitor, Status
 
-SLOTS = 256  # members are flagged by their number modulo this. A meeting has twice as many flags
-PAYLOAD_BYTES = 1 << 16  # the most that can ride along with a meeting
+FLAG_BITS = 256  # a member is flagged by its number modulo this; a header has two such sets
+PAYLOAD_BYTES = 1 << 16  # the most that can ride along with a handshake
 
 
 class Operation(enum.Enum):
@@ -61,14 +61,14 @@ class Handshake(NamedTuple):
 
 
 class _Header(NamedTuple):
-    """What a rank brings to a meeting, or the bitwise union of what all brought."""
+    """What a rank brings to a handshake, or the bitwise union of what all brought."""
 
     claim: bytes = b""  # the operation, the member and the digests
     complement: bytes = b""  # a bit that is set in both unions is a disagreement
     flags: bytes = b""
     repairs: bytes = b""
     follower: bool = False
-    repeated: bool = False  # this meeting was interrupted by a repair
+    repeated: bool = False  # this handshake was interrupted by a repair
     payload: bytes = b""
 
     def agreed(self) -> tuple[bool, ...]:
@@ -77,7 +77,7 @@ class _Header(NamedTuple):
 
 
 class PendingHandshake(NamedTuple):
-    """A meeting that this rank has entered."""
+    """A handshake that this rank has entered."""
 
     operation: Operation | None
     member: int
@@ -94,9 +94,13 @@ class PendingHandshake(NamedTuple):
 _OPERATIONS = list(Operation)
 _DIGESTS = 5
 _CLAIM = struct.Struct(f"<BI{_DIGESTS}Q")
-_MASK = SLOTS // 8
+_MASK = FLAG_BITS // 8
 _HEADER = struct.Struct(f"<{_CLAIM.size}s{_CLAIM.size}s{2 * _MASK}s{_MASK}s??")
 _INVERTED = bytes(range(255, -1, -1))
+
+
+def flags_of(members: Iterable[int]) -> int:
+    return sum({1 << member % FLAG_BITS for member in members})
 
 
 class ControlPlane:
@@ -140,7 +144,7 @@ class ControlPlane:
     def finish_handshake(
         self, pending: PendingHandshake, give_up: Callable[[Status], bool] | None = None
     ) -> Handshake | None:
-        """Waits for a meeting to complete. Raises if the ranks came for different things."""
+        """Waits for a handshake to complete. Raises if the ranks came for different things."""
         while True:
             awaited = pending.operation.value if pending.operation else "Join"
             header = self._wait(pending.future, awaited, give_up)
@@ -158,11 +162,11 @@ class ControlPlane:
             )
 
     def request_repair(self, members: Iterable[int]) -> None:
-        """Has all ranks repair some members, at whichever meeting each comes to next.
+        """Has all ranks repair some members, at whichever handshake each comes to next.
 
         A rank whose backward never reaches such an optimizer could not know of the need.
         """
-        wish = sum({1 << member % SLOTS for member in members}).to_bytes(_MASK, "little")
+        wish = flags_of(members).to_bytes(_MASK, "little")
         self.finish_handshake(self._post(Operation.REPAIR, 0, _Header(repairs=wish)))
 
     def bitwise_or(self, data: bytes, awaited: str) -> bytes:

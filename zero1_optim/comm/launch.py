@@ -1,4 +1,7 @@
-"""What a launcher's environment variables say about this process: pure functions of a mapping."""
+"""What a launcher's environment variables say about this process: pure functions of a mapping.
+
+Each launcher has its own names, and one may be started by another, so several sets can be present.
+"""
 
 import re
 import zlib

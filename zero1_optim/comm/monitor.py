@@ -103,7 +103,7 @@ class Monitor:
         }
 
     def is_ahead(self, status: Status) -> bool:
-        """Whether a peer has gone on to a meeting or a collective that this rank has not."""
+        """Whether a peer has gone on to a handshake or a collective that this rank has not."""
         return status["entered"] > self.entered or self.waits_for_us(status)
 
     def check(self) -> None:

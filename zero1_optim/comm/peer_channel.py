@@ -1,4 +1,9 @@
-"""One optimizer's channel to the other ranks: its transports, and its share of their context."""
+"""One optimizer's channel to the other ranks: its transports, and its share of their context.
+
+Small values go between the hosts, over the context's control plane, so that no check waits for the
+device. Buckets go through the transport for their device, which `connect` chooses. Each channel has
+a thread that waits for CPU transfers, and message tags of its own.
+"""
 
 import contextlib
 import functools

@@ -2,7 +2,7 @@
 
 NCCL's collectives do not fail when a peer is lost: they spin, and the host then blocks at its next
 ``item()``, where no wait of ours can raise. So a thread looks for peers that are gone or silent
-whenever the ranks have not met for a while. It acts only if the device has stopped too.
+whenever handshakes have paused for a while. It acts only if the device has stopped too.
 
 An aborted collective leaves garbage in its tensors. A loop that knows of no failure might save
 that, so its process is ended instead, as torch's own watchdog does by default.
@@ -27,7 +27,7 @@ from .monitor import BYSTANDER_SECONDS, Monitor
 from .rpc import Rpc
 
 _BEAT_SECONDS = 1.0
-_QUIET_BEATS = 2  # without a meeting, before the peers are asked
+_QUIET_BEATS = 2  # without a handshake, before the peers are asked
 _STUCK_SECONDS = 10.0  # for which the device, or an abort, may stand still after a failure
 _PROBES = 60  # one each beat. A process that goes on alone is then left in peace
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..memory.estimate import show_bytes
+from ..memory.result import show_bytes
 from ..run.supervisor import still_waiting
 from .gaps import Gaps, Series
 from .records import Run

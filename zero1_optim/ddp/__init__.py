@@ -8,6 +8,7 @@ it (`overwritten`). The rest of the package names parameters by id(), and looks 
 
 from .discovery import (
     hand_back,
+    is_covered,
     is_wrapped,
     listen,
     may_leave_out,
@@ -34,6 +35,7 @@ __all__ = [
     "Takeover",
     "divides_by_all",
     "hand_back",
+    "is_covered",
     "is_joining",
     "is_wrapped",
     "listen",

@@ -80,6 +80,11 @@ def trains_locally(params: Iterable[int]) -> bool:
 # Who averages them.
 
 
+def is_covered(params: Collection[int]) -> bool:
+    """Whether some wrapper would average any of them."""
+    return any(not wrapper.covered.isdisjoint(params) for wrapper in wrappers(params))
+
+
 def obstacle(params: Collection[int]) -> str | None:
     """Why a wrapper must go on averaging them."""
     averaging = (w for w in wrappers(params) if not w.covered.isdisjoint(params))

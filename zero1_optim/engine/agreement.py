@@ -1,4 +1,9 @@
-"""Checks that all ranks train the same thing, and says what differs when they do not."""
+"""Checks that all ranks train the same thing, and says what differs when they do not.
+
+Ranks with different models would make different plans, and exchange unrelated data. So they compare
+a digest before each plan. The descriptions themselves, which grow with the ranks, travel only when
+the digests differ.
+"""
 
 import dataclasses
 from collections import Counter

@@ -33,7 +33,7 @@ class BackgroundSave(Future[None]):
         with batch_priority():
             self._thread.start()
         # Unlike atexit, these run in a child of multiprocessing too, and not in a later fork. The
-        # first precedes the team's, which closes the link, and the second follows all others.
+        # first precedes the context's, which closes the link, and the second follows all others.
         self._at_exit = [
             multiprocessing.util.Finalize(None, self._thread.join, exitpriority=20),
             multiprocessing.util.Finalize(None, _exit_if_failed, exitpriority=-1000),

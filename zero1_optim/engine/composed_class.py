@@ -8,7 +8,7 @@ if a subclass reaches it through ``super()``, and else the class's own.
 
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
@@ -18,13 +18,21 @@ from .methods import joint_methods
 _made: dict[tuple[type, type, bool], type] = {}
 
 
+class Front(Protocol):
+    """What our half of such a type provides."""
+
+    def _step_shard(self, closure: Callable[[], Any] | None = None, **kw: Any) -> Any: ...
+
+    def _load_shard(self, state_dict: dict[str, Any]) -> None: ...
+
+
 class _Narrowing:
     """Stands between a class of torch's and its subclasses, where their ``super()`` calls end."""
 
-    def step(self: Any, closure: Callable[[], Any] | None = None, **kw: Any) -> Any:
+    def step(self: Front, closure: Callable[[], Any] | None = None, **kw: Any) -> Any:
         return self._step_shard(closure, **kw)
 
-    def load_state_dict(self: Any, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self: Front, state_dict: dict[str, Any]) -> None:
         self._load_shard(state_dict)
 
 

@@ -33,6 +33,10 @@ class Connection:
         self._averager.connect(self.channel)
         planner.connect(self.channel)
 
+    @property
+    def serves_state(self) -> bool:
+        return self._planner.is_sharded and not (self.closed or self._averager.dropped)
+
     def _members(self) -> dict[int, "Connection"]:
         members = self._context.members.copy().items()
         return {number: member for number, member in members if isinstance(member, Connection)}

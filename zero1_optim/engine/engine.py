@@ -31,7 +31,7 @@ from ..state.local_state import LocalState
 from ..update.inner.inner_class import InnerClass
 from ..update.overlap.overlap import Overlap
 from ..update.values import State
-from . import deferred_connect, loss_scale
+from . import deferred_connect, framework_saves, loss_scale
 from .background_save import after_save, finish_save
 from .connection import Connection
 from .planner import Planner
@@ -203,6 +203,8 @@ class Engine:
             self.has_peers()
             if not self.unsharded:
                 self.prepare()
+            if self.connection is not None and not self.steps:
+                framework_saves.watch(self.connection)
             self.steps += 1
             if self.local.updater and not loss_scale.unscale(self.params, vars(optimizer)):
                 return

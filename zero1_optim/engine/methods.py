@@ -30,8 +30,6 @@ from ..update.whole_shard import WholeShard
 from .engine import Engine
 
 _AWAITED = Operation.METHOD.value
-
-
 _ALWAYS_JOINT = ("train", "eval", "update_hessian")
 
 
@@ -44,8 +42,8 @@ def joint_methods(cls: type) -> dict[str, Callable[..., Any]]:
 
 def _joint(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain)
-    def method(optimizer: Any, *args: Any, **kw: Any) -> Any:
-        engine = getattr(optimizer, "_engine", None)
+    def method(optimizer: object, *args: Any, **kw: Any) -> Any:
+        engine: Engine | None = getattr(optimizer, "_engine", None)
         if engine is None or engine.local.updater is None:
             return plain(optimizer, *args, **kw)
         if packages.does_nothing(plain, engine.groups):  # and would move all offloaded state

@@ -1,11 +1,11 @@
 """Finds out in each step whether the ranks still are replicas, as sharding assumes.
 
-What the host knows goes into the step's meeting: which gradients exist, the rates, and which
+What the host knows goes into the step's handshake: which gradients exist, the rates, and which
 weights' version counters have moved. A difference there is found before anything is changed, so the
 optimizer can go on as the plain one. Writes through ``.data`` and edits of gradients leave no such
-trace, so a sample of each tensor is compared, and the norm of each weight. On an accelerator the
-host does not wait for that verdict: a later step finds it in pinned memory, when it is too late for
-anything but an error.
+trace. So each weight, and each gradient that the loop has written, is compared by a sample and by a
+sum over all of it. That costs one read of the weights a step. On an accelerator the host does not
+wait for that verdict: a later step finds it in pinned memory, too late for anything but an error.
 """
 
 import bisect
@@ -23,7 +23,7 @@ from ..comm.control import Handshake, Operation
 from ..comm.peer_channel import PeerChannel
 from ..comm.transport.native import back_on
 from ..gradients.step_gradients import StepGradients
-from ..layout.checksum import checksums, digest, joined_bytes, sample
+from ..layout.checksum import checksums, digest, folded, joined_bytes, sample, words
 from ..layout.parameters import Parameters
 from ..update.inner.inner_class import InnerClass
 from . import agreement
@@ -36,7 +36,7 @@ _ALIKE = "load or edit weights alike on every rank"
 
 
 class Agreed(NamedTuple):
-    """The digests of a step's meeting, or whether each was the same on all ranks."""
+    """The digests of a step's handshake, or whether each was the same on all ranks."""
 
     present: int
     hyperparameters: int
@@ -54,26 +54,28 @@ class ReplicaCheck:
         self._streams: dict[torch.device, torch.Stream] = {}  # of the last step
         self._started: list[tuple[torch.device, Callable[[], Tensor], Callable[[int], str]]] = []
         self._verdicts: deque[tuple[Tensor, Callable[[int], str]]] = deque()
-        self._unmeasured: set[int] = set()  # the parameters whose norm this step has yet to take
-        self._norms: list[tuple[int, Tensor]] = []
+        self._unmeasured: set[int] = set()  # the parameters whose sum this step has yet to take
+        self._sums: list[tuple[int, Tensor]] = []
+        # On the CPU, views of the weights are kept, each list with what it is valid for.
         self._views: tuple[object, list[Tensor]] = None, []
+        self._words: tuple[object, list[Tensor]] = None, []
 
     def measure(self, numbers: Iterable[int]) -> None:
         """Before some parameters are updated. All but the first hide behind the all-gather."""
         if due := sorted(self._unmeasured.intersection(numbers)):
             self._unmeasured.difference_update(due)
-            self._norms += self._weight_norms(due)
+            self._sums += self._weight_sums(due)
 
     def note_step(self) -> None:
-        norms, self._norms, self._unmeasured = self._norms, [], set()
-        for device in dict.fromkeys(self._params.devices) if norms else ():
-            if here := [pair for pair in norms if self._params.devices[pair[0]] == device]:
+        sums, self._sums, self._unmeasured = self._sums, [], set()
+        for device in dict.fromkeys(self._params.devices) if sums else ():
+            if here := [pair for pair in sums if self._params.devices[pair[0]] == device]:
                 self._started.append((device, *self._compare_on(device, here, [])))
         self._versions = list(map(_torch.memory.version, self._params.tensors))
         self._steps += 1
 
     def forget_views(self) -> None:
-        self._views = None, []
+        self._views = self._words = None, []
 
     def collect(self) -> None:
         """Sends the last step's verdicts to the host. Sooner, they would wait for an all-gather."""
@@ -92,9 +94,9 @@ class ReplicaCheck:
                     "mixed the ranks' values; restart from a checkpoint"
                 )
 
-    # Before the meeting.
+    # Before the handshake.
 
-    def brief(self, gradients: StepGradients) -> tuple[Agreed, bytes]:
+    def digests(self, gradients: StepGradients) -> tuple[Agreed, bytes]:
         """The digests, and a bit for each parameter that has been written since the last step."""
         params, written = self._params, b""
         if (versions := list(map(_torch.memory.version, params.tensors))) != self._versions:
@@ -104,23 +106,23 @@ class ReplicaCheck:
         factors = gradients.factors
         distinct = dict(zip(map(id, factors.values()), factors.values()))
         listed = (distinct if len(distinct) == 1 else factors).values()
-        forms = [[*gradients.wholes], ["" if isinstance(f, Tensor) else f for f in listed]]
-        forms.append([sum(isinstance(factor, Tensor) for factor in distinct.values())])
+        edits = [[*gradients.wholes], ["" if isinstance(f, Tensor) else f for f in listed]]
+        edits.append([sum(isinstance(factor, Tensor) for factor in distinct.values())])
         weights = 0
         if params.on_cpu:
             weights = digest(
                 _raw([values for _, values in self._weight_marks(gradients.stepping, True)])
             )
-            forms.append([digest(_raw([sample(_dense(g)) for g in gradients.wholes.values()]))])
+            edits.append([digest(_raw([marks for _, marks in _gradient_marks(gradients)]))])
         groups = agreement.show_hyperparameters(params, self._inner_class)
         present, rates = bytes(gradients.stepping), [sorted(group.items()) for group in groups]
-        return Agreed(*map(digest, (present, rates, written, weights, forms))), written
+        return Agreed(*map(digest, (present, rates, written, weights, edits))), written
 
     def flagged(self, flags: bytes) -> list[int]:
         bits = int.from_bytes(flags, "little")
         return [number for number in range(len(self._params)) if bits >> number % _BITS & 1]
 
-    # After it. Every rank takes the same branches, as they follow from the meeting.
+    # After it. Every rank takes the same branches, as they follow from the handshake.
 
     def difference(
         self, handshake: Handshake, gradients: StepGradients, unaveraged: bool, whole: bool
@@ -169,7 +171,7 @@ class ReplicaCheck:
         rows = self._rows(gradients, by_norm=wait or not agreed.gradients, whole=agreed.gradients)
         stepping = [] if wait or params.on_cpu else gradients.stepping
         waits = wait or params.on_cpu or not self._steps
-        weights = self._weight_marks(stepping, with_norms=waits)
+        weights = self._weight_marks(stepping, with_sums=waits)
         if not waits:
             self._unmeasured = set(itertools.compress(itertools.count(), stepping))
         for device in dict.fromkeys(params.devices):
@@ -190,7 +192,7 @@ class ReplicaCheck:
         """A few numbers for each gradient. Only norms compare a fetched one with a sharded one."""
         params, rows = self._params, []
         if whole:
-            rows += [(n, sample(_dense(grad))) for n, grad in gradients.wholes.items()]
+            rows += _gradient_marks(gradients)
             factors = {id(f): (n, f) for n, f in gradients.factors.items() if isinstance(f, Tensor)}
             rows += factors.values()
         if by_norm:
@@ -250,24 +252,22 @@ class ReplicaCheck:
 
         return judge, describe
 
-    def _weight_marks(self, stepping: list[bool], with_norms: bool) -> list[tuple[int, Tensor]]:
-        """A norm notices the edit of one row, and a sample that of signs or of the order."""
+    def _weight_marks(self, stepping: list[bool], with_sums: bool) -> list[tuple[int, Tensor]]:
+        """A sum notices the edit of one bit, and a sample a change of the order."""
         numbers = list(itertools.compress(itertools.count(), stepping))
         marks = list(zip(numbers, self._weight_samples(stepping)))
-        return marks + self._weight_norms(numbers) if with_norms else marks
+        return marks + self._weight_sums(numbers) if with_sums else marks
 
-    def _weight_norms(self, numbers: list[int]) -> list[tuple[int, Tensor]]:
-        marks: list[tuple[int, Tensor]] = []
-        kinds: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-        for number in numbers:
-            kinds[self._params.devices[number], self._params.dtypes[number]].append(number)
-        for (_, dtype), alike in kinds.items():
-            weights = [self._params.locals[number] for number in alike]
-            norms = _torch.kernels.foreach_norm(
-                weights, 2, dtype=torch.promote_types(dtype, torch.float32)
-            )
-            marks += zip(alike, torch.stack(norms).view(-1, 1))
-        return marks
+    def _weight_sums(self, numbers: list[int]) -> list[tuple[int, Tensor]]:
+        params = self._params
+        if params.on_cpu and self._words[0] == (params.addresses, numbers):
+            views = self._words[1]
+        else:
+            tensors = [params.locals[number].data for number in numbers]
+            views = list(map(words, tensors))
+            if params.on_cpu and all(map(_torch.memory.share_memory, views, tensors)):
+                self._words = (params.addresses, numbers), views
+        return [(n, view.sum(0, True, dtype=view.dtype)) for n, view in zip(numbers, views)]
 
     def _weight_samples(self, stepping: list[bool]) -> list[Tensor]:
         """Their places move, so that a habit of writing a few elements is found in time."""
@@ -281,6 +281,12 @@ class ReplicaCheck:
             views = [sample(tensor, key[-1]) for tensor in tensors]
             self._views = key if all(map(Tensor.is_contiguous, tensors)) else None, views
         return self._views[1]
+
+
+def _gradient_marks(gradients: StepGradients) -> list[tuple[int, Tensor]]:
+    """Folding sees the edit of a few elements, and a sample sees a small edit of them all."""
+    wholes = [(number, _dense(grad)) for number, grad in gradients.wholes.items()]
+    return [(number, mark(grad)) for number, grad in wholes for mark in (sample, folded)]
 
 
 def _floor(grad: Tensor) -> float:

@@ -154,7 +154,7 @@ class Stepper:
         gradients, channel = self._source().take(grads), self._channel
         flags |= _WHOLE * bool(gradients.wholes)
         with torch.no_grad():
-            digests, written = self._replicas.brief(gradients)
+            digests, written = self._replicas.digests(gradients)
         claim = Operation.STEP, channel.number, int(flags), digests
         return channel.control.handshake(*claim, payload=written), gradients
 

@@ -214,4 +214,4 @@ class Averager:
         keys, mode = self.params.numbers, "all_reduce" if self.all_reduces else "reduce_scatter"
         if obstacle := ddp.obstacle(keys):
             return f"external, by DistributedDataParallel, as {obstacle}"
-        return mode + ", in place of DistributedDataParallel" * ddp.is_wrapped(keys)
+        return mode + ", in place of DistributedDataParallel" * ddp.is_covered(keys)

@@ -30,7 +30,7 @@ from torch import Tensor
 
 from .. import _torch, ddp
 from ..comm.context import CommContext, in_order
-from ..comm.control import PAYLOAD_BYTES, SLOTS, Handshake, Operation, PendingHandshake
+from ..comm.control import FLAG_BITS, PAYLOAD_BYTES, Handshake, Operation, PendingHandshake, flags_of
 from ..layout.checksum import digest
 from . import claims
 from .averager import Averager, Origin, averagers_of, lock
@@ -202,12 +202,12 @@ class BackwardPass:
         payload = reports if len(reports) <= PAYLOAD_BYTES else b""
         everyone, reached = averagers_of(context), self._reached_wrappers()
         behind = [n for n, averager in everyone.items() if averager.is_left_behind(reached)]
-        flags = sum({1 << number % SLOTS for number in (*rounds, *behind)})
-        flags |= sum({1 << SLOTS + n % SLOTS for n, each in everyone.items() if not each.dropped})
+        wanted = [number for number, averager in everyone.items() if not averager.dropped]
+        flags = flags_of([*rounds, *behind]) | flags_of(wanted) << FLAG_BITS
         digests = (digest([[*rounds], behind]),)
         handshake = context.control.handshake(Operation.BACKWARD_END, 0, flags, digests, payload)
         for number, averager in everyone.items():
-            if not (handshake.flags >> SLOTS + number % SLOTS & 1 or handshake.followers):
+            if not (handshake.flags >> FLAG_BITS & flags_of([number]) or handshake.followers):
                 averager.dropped_everywhere = True
         if payload and handshake.agreed[0] and not (behind or handshake.followers):
             _finish_rounds([everyone[number] for number in rounds], handshake.payload)

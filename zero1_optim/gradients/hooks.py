@@ -85,13 +85,10 @@ class Hooks:
 
     def swapped(self) -> Tensor | None:
         """A parameter that has lost its hooks to ``swap_tensors``."""
-        if list(map(_torch.memory.identity, self.params.values())) == list(
-            self._identities.values()
-        ):
+        now = list(map(_torch.memory.identity, self.params.values()))
+        if now == (then := list(self._identities.values())):
             return None
-        return next(
-            p for k, p in self.params.items() if _torch.memory.identity(p) != self._identities[k]
-        )
+        return next(p for p, one, other in zip(self.params.values(), now, then) if one != other)
 
 
 def is_watched(param: Tensor, node: Any) -> bool:

@@ -1,4 +1,8 @@
-"""The two kinds of round: a reduce-scatter into the shard, and an all-reduce into ``p.grad``."""
+"""The two kinds of round: a reduce-scatter into the shard, and an all-reduce into ``p.grad``.
+
+The first is the default, and frees each whole gradient once it has been sent. The second serves a
+loop that needs plain tensors, as under ``create_graph``, and sends twice the bytes.
+"""
 
 import weakref
 from typing import Any

@@ -94,7 +94,7 @@ class Round:
         return any(self._carried)
 
     def start(self, schedule: Schedule, none_carries: Callable[[], bool] | None = None) -> None:
-        """Begins to sum what the ranks carry, unless a meeting shows that it is nothing."""
+        """Begins to sum what the ranks carry, unless a handshake shows that it is nothing."""
         self.schedule = schedule
         schedule.add(self)
         mine = [*self._carried, float(not self.channel.following)]
@@ -325,7 +325,7 @@ class Round:
 
 
 def finish(rounds: list[Round], shared: bytes | None = None) -> None:
-    """Ends some rounds of one team. ``shared`` is their reports' union, if a meeting has it."""
+    """Ends rounds of one context. ``shared`` is their reports' union, if a handshake has it."""
     for round_, report in zip(rounds, _launch_alike(rounds, shared)):
         round_.finish(report)
 

@@ -60,7 +60,7 @@ class EagerSchedule(Schedule):
 
 
 class OrderedSchedule(Schedule):
-    """For all of a team's rounds on an accelerator, which share one communicator.
+    """For all of a context's rounds on an accelerator, which share one communicator.
 
     The buckets of the ``expected`` optimizers form one sequence, in the order in which rank 0 last
     completed them, and each is sent only after the one before it. Nothing is sent during backward

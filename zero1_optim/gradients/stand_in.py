@@ -101,9 +101,7 @@ def stand_in(
         dtype=dtype or like.dtype,
         device=device or like.device,
     )
-    _torch.subclasses.forbid_data_pointer(
-        tensor
-    )  # C++ that asks for it gets an error, not a null pointer
+    _torch.subclasses.forbid_data_pointer(tensor)  # else C++ would get a null pointer
     tensor.gradient, tensor.is_alias = gradient, is_alias
     return tensor
 

@@ -73,9 +73,8 @@ class _Tie:
 
     def __init__(self, node: Any, own_hooks: Container[Any]) -> None:
         self._node, self._weight, self._own_hooks = node, node.variable, own_hooks
-        self._task = (
-            _torch.autograd.running_task()
-        )  # a pass that raises leaves its hooks on the graph
+        # A pass that raises leaves its hooks on the graph.
+        self._task = _torch.autograd.running_task()
         self._rows: list[_Rows] = []
 
     def attach(self, lookups: list[Any], hooks: contextlib.ExitStack) -> None:

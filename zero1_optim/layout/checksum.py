@@ -11,8 +11,10 @@ from torch import Tensor
 _CHUNK_WORDS = 1 << 21  # each takes 8 bytes while its chunk is summed
 _ROW_WORDS = 1 << 10
 _WORDS = {1: torch.uint8, 2: torch.int16}  # wider elements are int32s, whose top bit still counts
+_INTEGERS = torch.int64, torch.int32, torch.int16, torch.uint8
 _ODD = 0x2545F4914F6CDD1D
 _SAMPLES = 32
+_FOLD = 1021  # a prime, so that neither a row nor a column falls into one sum
 
 
 def digest(value: Any) -> int:
@@ -34,15 +36,15 @@ def checksum(tensor: Tensor) -> Tensor:
     for chunk in _chunks(tensor.detach(), _CHUNK_WORDS // words_each):
         flat = chunk.resolve_conj().resolve_neg().reshape(-1).contiguous()
         # A single element counts as contiguous whatever its stride, which view() refuses.
-        words = flat.as_strided(flat.shape, (1,)).view(dtype)
-        rows = -(-len(words) // _ROW_WORDS)
+        numbers = flat.as_strided(flat.shape, (1,)).view(dtype)
+        rows = -(-len(numbers) // _ROW_WORDS)
         grid = total.new_empty(rows * _ROW_WORDS)
-        grid[: len(words)].copy_(words)
-        grid[len(words) :].zero_()
+        grid[: len(numbers)].copy_(numbers)
+        grid[len(numbers) :].zero_()
         # Integer sums wrap around, and so are the same in any order.
         sums = grid.view(rows, _ROW_WORDS).mul_(weights[:_ROW_WORDS]).sum(1)
         total.mul_(_ODD).add_(sums.mul_(weights[_ROW_WORDS : _ROW_WORDS + rows]).sum())
-        del flat, words, grid  # before the next are made
+        del flat, numbers, grid  # before the next are made
     return total
 
 
@@ -61,6 +63,33 @@ def sample(tensor: Tensor, turn: int = 0) -> Tensor:
         count = -((start - numel) // stride)
         return tensor.as_strided((count,), (stride,), tensor.storage_offset() + start)
     return tensor.take(torch.arange(start, numel, stride, device=tensor.device))
+
+
+def words(tensor: Tensor) -> Tensor:
+    """Its bits as the widest integers that fit. It is a view, unless the memory is unusual.
+
+    Their sum in that dtype wraps around, and so is exact in any order and on any device. It costs
+    one read of the tensor, where `checksum` takes several to follow positions too.
+    """
+    flat = tensor.detach().reshape(-1) if tensor.is_contiguous() else _in_memory_order(tensor)
+    dtype = next(d for d in _INTEGERS if flat.nbytes % d.itemsize == 0)
+    if flat.storage_offset() * flat.itemsize % dtype.itemsize or flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(dtype)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(order).reshape(-1)
+
+
+def folded(tensor: Tensor) -> Tensor:
+    """A thousand sums that take in every element. Unlike a checksum, they tolerate rounding."""
+    flat, wide = tensor.reshape(-1), torch.promote_types(tensor.dtype, torch.float32)
+    rows, rest = flat.tensor_split([len(flat) - len(flat) % _FOLD])
+    sums = rows.view(-1, _FOLD).sum(0, dtype=wide)
+    sums[: len(rest)] += rest
+    return sums
 
 
 def joined_bytes(flat: list[Tensor], device: torch.device) -> Tensor:

@@ -1,4 +1,9 @@
-"""The user's parameters as one numbered list, and how they are laid out over the ranks."""
+"""The user's parameters as one numbered list, and how they are laid out over the ranks.
+
+Ranks can name a parameter to each other only by its position. But the groups are the user's to
+change, without notice. So `Parameters` is a snapshot, whose `changed` costs a few list comparisons
+a step, and a `Layout` ties one snapshot to a plan.
+"""
 
 import copy
 import functools

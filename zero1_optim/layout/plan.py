@@ -197,18 +197,18 @@ def _fill(
 
 
 def _assign_round_robin(buckets: list[Bucket], world_size: int, room: int) -> list[Bucket]:
-    """Deals out unpacked buckets of one size, one to each rank, for as long as they go round.
+    """Gives each rank one of every N unpacked buckets of one size, in place of N shards.
 
     The balance and the bytes stay the same, in 1/N of the messages, and a CPU pays for each. An
     owner receives a copy from every peer, and those must fit into ``room`` elements.
     """
-    hands: dict[int, list[int]] = defaultdict(list)
+    equal: dict[int, list[int]] = defaultdict(list)
     owners: dict[int, int] = {}
     for bucket in buckets:
         if len(bucket.spans) == 1 and 0 < bucket.numel * (world_size - 1) <= room:
-            hands[bucket.numel].append(bucket.number)
-            if len(hands[bucket.numel]) == world_size:
-                owners.update(zip(hands.pop(bucket.numel), range(world_size)))
+            equal[bucket.numel].append(bucket.number)
+            if len(equal[bucket.numel]) == world_size:
+                owners.update(zip(equal.pop(bucket.numel), range(world_size)))
     return [bucket._replace(owner=owners.get(bucket.number)) for bucket in buckets]
 
 

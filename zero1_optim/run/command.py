@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from . import program
 from .report import is_first_rank
-from .startup._zero1_optim_startup import add_note
+from .startup._zero1_optim_hooks import add_note
 
 SUMMARY = "run a training command as it is, with its optimizers sharded"
 _SUPERVISOR = str(Path(__file__).resolve().with_name("supervisor.py"))

@@ -19,10 +19,10 @@ from ..comm.launch import read_launch
 from ..engine.engine import Engine
 from ..flags import with_flags
 from ..layout.notice import users_frame
-from ..memory.estimate import show_bytes
+from ..memory.result import show_bytes
 from ..optimizer import ShardedOptimizer
 from .in_place import InPlace
-from .startup._zero1_optim_startup import add_note
+from .startup._zero1_optim_hooks import add_note
 
 
 def is_first_rank() -> bool:

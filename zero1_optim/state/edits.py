@@ -1,8 +1,8 @@
 """What a rank's view has that its parts lack, and the parts that follow from it.
 
 Making `Edits` fetches whatever this rank cannot compute from its own parts, and changes nothing.
-The new parts are made after the ranks have met, a parameter at a time, so that the state is never
-in memory twice. See Note [Parts and views].
+The new parts are made after the handshake, a parameter at a time, so that the state is never in
+memory twice. See Note [Parts and views].
 """
 
 import json
@@ -26,7 +26,7 @@ Place = Callable[[int, Tensor], tuple[torch.device, torch.dtype]]  # for a param
 
 
 class Edits:
-    """``entries`` are whole, by parameter. With ``known`` forms, what matches them is no edit."""
+    """``entries`` are whole, by parameter. What matches the ``known`` metadata is no edit."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """What one rank holds of an optimizer: a layout, its parts and its view, and who updates them.
 
-Every joint change goes the same way. Each rank calls `stage` by itself, and then the ranks meet, so
-that none is still reading. The parts change inside `changing`, and `publish` follows.
+Every joint change goes the same way. Each rank calls `stage` by itself, and then the ranks shake
+hands, so that none is still reading. The parts change inside `changing`, and `publish` follows.
 """
 
 import contextlib
@@ -162,7 +162,7 @@ class LocalState:
 
     @contextlib.contextmanager
     def stepping(self, edits: Edits | None, in_use: bool) -> Iterator[None]:
-        """A change by the class's code. ``in_use`` says that some rank's view is awake."""
+        """A change by the class's code. ``in_use`` says that some rank's view is active."""
         assert self.updater is not None
         self.updater.whole_state = self.view.state
         with self.changing(edits):
@@ -314,7 +314,7 @@ class LocalState:
             if now is not None and old.shapes[was] == new.shapes[now]
         }
         returning = (new.numbers.keys() - old.numbers.keys()) & set(map(id, self.view.state))
-        if len(kept) < len(old) or returning:  # a dormant view's entries would not be folded
+        if len(kept) < len(old) or returning:  # an inactive view's entries would not be folded
             self.state()
         edits = self.stage(kept)
         if difference := self.difference(edits):

@@ -1,7 +1,7 @@
 """What a rank must know of a state value that others own: all of it but its tensors' data.
 
-A *form* is JSON text. It has the codec's description of the whole value, and for each tensor in it
-either the number that it holds, if it is a scalar in host memory, or whether it is on the host.
+The metadata of a value is JSON text. It has the codec's description of the whole value, and for
+each tensor in it either its number, if it is a scalar in host memory, or whether it is on the host.
 """
 
 import json
@@ -38,7 +38,7 @@ class Unavailable:
 
 
 def is_scalar(tensor: Tensor) -> bool:
-    """Whether its value is part of the form, and so known on every rank."""
+    """Whether its value is part of the metadata, and so known on every rank."""
     plain = not isinstance(tensor, StandIn) and not tensor.is_complex()
     return plain and not tensor.dim() and tensor.is_cpu
 

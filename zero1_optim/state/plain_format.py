@@ -1,4 +1,7 @@
-"""State dicts in the format of the plain optimizer."""
+"""State dicts in the format of the plain optimizer, which torch's own code packs and checks.
+
+The same file must load with and without this package, at any number of ranks.
+"""
 
 import contextlib
 import inspect

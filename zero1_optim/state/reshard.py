@@ -1,4 +1,8 @@
-"""Optimizer state between layouts: the plain format is the layout with a single owner."""
+"""Optimizer state between layouts: the plain format is the layout with a single owner.
+
+A new plan and a checkpoint of another world size pose one problem: pieces have new owners. Each
+rank works out which old parts overlap its own, and reads only those.
+"""
 
 import copy
 import itertools

@@ -1,4 +1,9 @@
-"""This rank's parts of the state, and reading any rank's. See Note [Parts and views]."""
+"""This rank's parts of the state, and reading any rank's. See Note [Parts and views].
+
+One rank alone may read the state, so a read is a remote call to the owners, which answer from a
+thread. It needs to know what there is first: that *metadata* is fetched on demand, or exchanged
+after each change while some rank's loop uses the state. The data travels through host memory.
+"""
 
 import contextlib
 import weakref
@@ -35,9 +40,7 @@ class Shard:
         self.channel = ALONE
         self.service = VersionedService(name, _AWAITED, self._answer)
         self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._metadata: dict[int, EntryMetadata] | None = (
-            None  # of all parameters, by number, if known
-        )
+        self._metadata: dict[int, EntryMetadata] | None = None  # of all parameters, if known
         self._shared: dict[int, EntryMetadata] = {}  # as all ranks last told each other
         self._kept: dict[Address, Tensor] = {}
         self._parked: dict[tuple[Tensor, Any], torch.device] = {}
@@ -83,7 +86,7 @@ class Shard:
         }
 
     def exchange_metadata(self, keep: Callable[[set[tuple[int, Any]]], None] | None = None) -> None:
-        """Tells all ranks which forms have changed, and ``keep`` which held values are replaced."""
+        """Tells all ranks what has changed, and ``keep`` which held values are replaced."""
         tensors, mine = self.layout.params.tensors, self._describe()
         self._replaced = {
             (number, key): old
@@ -230,7 +233,7 @@ class Shard:
         return value if type(value) is Tensor else metadata.take_apart(value)[1][index]
 
     def _describe(self) -> dict[int, EntryMetadata]:
-        """The forms of the parameters whose first owner is this rank."""
+        """The metadata of the parameters whose first owner is this rank."""
         layout, params, found = self.layout, self.layout.params, {}
         for number in (n for n in layout.parts if layout.owners[n][0] == layout.rank):
             param = params.tensors[number]

@@ -235,9 +235,7 @@ def stand_in(cell: Cell, window: Window | None = None, lent: Any = None) -> Any:
     tensor = _torch.subclasses.make_wrapper_subclass(
         ShardedState, *window[:2], window.offset, dtype=cell.dtype, device=cell.device
     )
-    _torch.subclasses.forbid_data_pointer(
-        tensor
-    )  # C++ that asks for it gets an error, not a null pointer
+    _torch.subclasses.forbid_data_pointer(tensor)  # else C++ would get a null pointer
     tensor.cell, tensor.lent = cell, lent
     _enrol(tensor)
     return tensor

@@ -1,7 +1,7 @@
 """``optimizer.state`` itself: ordinary dicts, kept up to date with the parts.
 
 The view is *dormant*, and empty, while the loop neither uses nor holds any of it. A step then pays
-nothing for it. Otherwise the ranks exchange after each change the forms that have changed, and
+nothing for it. Otherwise the ranks exchange after each change the metadata that is new, and
 every tensor that the loop may hold follows the state, as it does in torch.
 """
 

@@ -1,6 +1,8 @@
 """The user's optimizer class, run on one rank's shard.
 
-An `updater` builds one inner optimizer over the pieces that the rank owns, and lends it their state
-for each call. `gather` then all-gathers the new weights. `local_state` holds the state between
-steps, and `reshard` moves it between plans: the plain format is the plan with a single owner.
+The class knows nothing of shards. So an `updater` builds one `inner` optimizer over `proxies` for
+the pieces that the rank owns, and lends them weights, gradients and state for each call. torch's
+classes are called a wave at a time (`elementwise`), and any other once (`whole_shard`). `masters`
+and `offload` change where those tensors lie. The new weights are then all-gathered, which `overlap`
+lets run on into the next forward pass.
 """

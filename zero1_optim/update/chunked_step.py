@@ -12,13 +12,13 @@ from torch import Tensor
 from ..layout.parameters import Groups, hyperparameters
 
 
-def chunk_by_chunk(groups: Groups, turns: Iterable[list[Tensor]]) -> Iterator[list[list[int]]]:
-    """Narrows the groups to each turn's tensors. Yields where those stand in the whole groups."""
+def chunk_by_chunk(groups: Groups, chunks: Iterable[list[Tensor]]) -> Iterator[list[list[int]]]:
+    """Narrows the groups to each chunk's tensors. Yields where those stand in the whole groups."""
     wholes, before = [dict(group) for group in groups], list(map(hyperparameters, groups))
     after: dict[int, dict[str, Any]] = {}
     try:
-        for turn in turns:
-            keys = set(map(id, turn))
+        for chunk in chunks:
+            keys = set(map(id, chunk))
             kept = [[at for at, p in enumerate(g["params"]) if id(p) in keys] for g in wholes]
             for group, whole, values, places in zip(groups, wholes, before, kept):
                 lists = whole.keys() - values.keys()

@@ -1,4 +1,8 @@
-"""The updater for torch's elementwise optimizers, which may be called on any slice at any time."""
+"""The updater for torch's elementwise optimizers, which may be called on any slice at any time.
+
+So each wave of buckets gets a call of its own, and is all-gathered while the next is updated. A
+call costs time in Python for each tensor, which on the CPU `coalesced` saves for small ones.
+"""
 
 import functools
 import itertools
@@ -26,10 +30,12 @@ class Elementwise(Updater):
         """Updates what this step has not yet in some buckets."""
         joined: list[tuple[Coalesced, Bucket]] = []
         proxies: dict[ProxyParam, None] = {}  # a whole tensor may lie in several of the buckets
-        stepping = source.stepping
+        stepping, now = source.stepping, self._step_count
         for bucket in buckets:
             for coalesced, members in self._stretches.get(bucket.number, ()):
-                active = [s for s in members if stepping[s.piece.param] and s.updated != self._turn]
+                active = [
+                    s for s in members if stepping[s.piece.param] and s.updated != self._step_count
+                ]
                 if (
                     coalesced is not None
                     and len(active) == len(members)
@@ -98,7 +104,7 @@ class Elementwise(Updater):
     def _coalesce(
         self, number: int, proxies: list[ProxyParam]
     ) -> list[tuple[Coalesced | None, list[ProxyParam]]]:
-        """A bucket's slots in stretches, each with the run that may stand for it."""
+        """A bucket's proxies in stretches, each with the coalesced tensor that may stand for it."""
         params = self._params
         offsets = {span.param: span.offset for span in self._layout.plan.buckets[number].spans}
         if len(offsets) == 1 or self._layout.plan.buckets[number].owner is not None:

@@ -1,6 +1,6 @@
 """``offload_state=True``: the state lives in pinned host memory, and visits the device in a step.
 
-The class runs where and as it would without offload, on a chunk of slots at a time. Scalars, such
+The class runs where and as it would without offload, on a chunk of proxies at a time. Scalars, such
 as step counts, stay wherever the class keeps them. A step costs the time that the rank's state
 takes to cross the link, and the device holds four chunks of it at most.
 """
@@ -36,7 +36,7 @@ def _travels(tensor: Tensor) -> bool:
 
 
 class _Streaming(Updater):
-    """Lends the class device copies of the state. Slots on the CPU need none."""
+    """Lends the class device copies of the state. Proxies on the CPU need none."""
 
     def __init__(self, layout: Layout, *args: Any) -> None:
         self._pipeline = CopyPipeline()
@@ -154,7 +154,7 @@ class OffloadedElementwise(_Streaming, Elementwise):
         self, waves: Iterable[list[Bucket]], source: StepGradients, gather: Gather
     ) -> Iterator[list[Bucket]]:
         buckets = [bucket for wave in waves for bucket in wave]
-        due: dict[ProxyParam, int] = {}  # the first bucket that waits for each slot
+        due: dict[ProxyParam, int] = {}  # the first bucket that waits for each proxy
         for index, bucket in enumerate(buckets):
             for proxy in self._by_bucket.get(bucket.number, ()):
                 if source.stepping[proxy.piece.param] and not proxy.outer.is_cpu:
@@ -165,7 +165,7 @@ class OffloadedElementwise(_Streaming, Elementwise):
             for chunk, end in zip(arriving, ends):
                 self._update_proxies(chunk, source, gather)
                 if ready := buckets[sent:end]:
-                    self.update(ready, source, gather)  # the slots on the CPU
+                    self.update(ready, source, gather)  # the proxies on the CPU
                     yield ready
                 sent = end
         if ready := buckets[sent:]:
@@ -174,7 +174,7 @@ class OffloadedElementwise(_Streaming, Elementwise):
 
 
 class OffloadedWholeShard(_Streaming, WholeShard):
-    """A class that cannot take its step in turns has all of the rank's state on the device."""
+    """A class that cannot take its step in chunks has all of the rank's state on the device."""
 
     def _run_shard(
         self,
@@ -191,13 +191,12 @@ class OffloadedWholeShard(_Streaming, WholeShard):
                     for proxies in arriving
                 ]
             return results[0]
-        chunks = self._chunks(proxy for proxy in self._proxies if updated[proxy.piece.param]) or [
-            []
-        ]
+        active = [proxy for proxy in self._proxies if updated[proxy.piece.param]]
+        chunks = self._chunks(active) or [[]]
         own = self._params.left_out()
-        turns = [[s.tensor for s in chunk] + own * (chunk is chunks[0]) for chunk in chunks]
+        tensors = [[p.tensor for p in chunk] + own * (chunk is chunks[0]) for chunk in chunks]
         positions = [list(each) for each in self._positions]
-        narrowing: Any = chunk_by_chunk(self.inner.param_groups, turns)
+        narrowing: Any = chunk_by_chunk(self.inner.param_groups, tensors)
         try:
             with self._streamed(chunks) as arriving, contextlib.closing(narrowing):
                 for chunk, kept in zip(arriving, narrowing, strict=True):

@@ -1,4 +1,8 @@
-"""The parameters of the inner optimizer, each of which stands for some of a rank's part."""
+"""The parameters of the inner optimizer, each of which stands for some of a rank's part.
+
+The loop may replace ``p.data`` at any time, so a proxy keeps no view of it. It has the right shape
+and no memory, and is pointed at the weights, or at their master, for the length of one call.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -22,7 +26,7 @@ class ProxyParam:
     outer: Tensor  # the user's parameter
     whole: bool
     mastered: bool
-    tensor: Tensor  # what the class gets: a stand-in, or `outer` itself
+    tensor: Tensor  # what the class gets: a parameter of ours, or `outer` itself
     placeholder: Tensor  # its data between steps: the right shape, and no memory
     updated: int = -1
 
@@ -40,7 +44,7 @@ class ProxyParam:
 
 
 def own_ranges(proxies: list[ProxyParam], gather: Gather) -> list[Tensor]:
-    """The weights that each slot stands for."""
+    """The weights that each proxy stands for."""
     pairs = zip(proxies, gather.all([proxy.piece.param for proxy in proxies]))
     return [data if s.whole else data.view(-1)[s.piece.start : s.piece.stop] for s, data in pairs]
 
@@ -48,7 +52,7 @@ def own_ranges(proxies: list[ProxyParam], gather: Gather) -> list[Tensor]:
 def make_proxies(
     layout: Layout, param: int, options: Options, longest: int | None
 ) -> Iterator[tuple[ProxyParam, list[int]]]:
-    """The slots for this rank's part of a parameter, each with the buckets that it lies in."""
+    """The proxies for this rank's part of a parameter, each with the buckets that it lies in."""
     params, pieces = layout.params, layout.parts[param]
     outer, shape = params.tensors[param], params.shapes[param]
     dtype = options.update_dtype(outer.dtype)

@@ -56,7 +56,7 @@ class Updater:
         self._step = _torch.optim.bare_step(self.inner)
         self.keywords: dict[str, Any] = {}  # of the running step
         self.whole_state: State = {}  # has the entries of the parameters that are left out
-        self._turn = 0
+        self._step_count = 0
         self._before: dict[int, State] = {}
         fresh = [proxy for proxy in self._proxies if not state.get(proxy.outer)]
         for proxy in fresh:  # Adagrad makes its state in its constructor
@@ -65,7 +65,7 @@ class Updater:
         self._forget_lent()
 
     def _build(self) -> Optimizer:
-        """Makes the inner optimizer over the slots."""
+        """Makes the inner optimizer over the proxies."""
         raise NotImplementedError
 
     def _longest_slice(self, param: int) -> int | None:
@@ -75,7 +75,7 @@ class Updater:
         return CPU_SLICE_NUMEL if sliced and not fused else None
 
     def begin(self, source: StepGradients, gather: Gather) -> None:
-        self._turn += 1
+        self._step_count += 1
         self._before = {}
         for outer, inner in zip(self._params.groups, self._groups):
             inner.update(hyperparameters(outer))
@@ -113,7 +113,7 @@ class Updater:
         gather: Gather,
         action: Callable[[], Any],
     ) -> Any:
-        """Lends the slots their weights, gradients and state for one call. Idle ones get state."""
+        """Lends proxies their weights, gradients and state for one call. Idle ones get state."""
         lent = self._lend_all(proxies + idle)
         for proxy in idle:
             lent.pop(proxy, None)
@@ -127,11 +127,8 @@ class Updater:
         copy_all([(target, home) for target, home in zip(targets, homes) if target is not home])
         self._collect_all(proxies + idle, lent)
         for proxy in proxies:
-            proxy.tensor.grad, proxy.tensor.data, proxy.updated = (
-                None,
-                proxy.placeholder,
-                self._turn,
-            )
+            proxy.tensor.grad, proxy.tensor.data = None, proxy.placeholder
+            proxy.updated = self._step_count
         self._forget_lent()
         return result
 
@@ -167,7 +164,7 @@ class Updater:
         copy_all(moved)
 
     def _masters(self, proxies: list[ProxyParam], weights: list[Tensor]) -> list[Tensor]:
-        """What the class updates for each slot: its master, brought up to date, or the weights."""
+        """What the class updates for each proxy: its master, brought up to date, or the weights."""
         homes = list(weights)
         old: Pairs = []
         new: Pairs = []
@@ -220,7 +217,7 @@ class Updater:
 
 
 def gradients_of(proxies: list[ProxyParam], source: StepGradients, copies: bool) -> list[Tensor]:
-    """Each slot's gradient, in its shape and dtype, with any pending factor applied to a copy."""
+    """Each proxy's gradient, in its shape and dtype, with any pending factor applied to a copy."""
     grads, casts = [], []
     scaled: dict[tuple[int, bool], tuple[Any, list[int]]] = {}
     for position, proxy in enumerate(proxies):

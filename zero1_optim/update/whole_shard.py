@@ -58,7 +58,7 @@ class WholeShard(Updater):
         return inner
 
     def begin(self, source: StepGradients, gather: Gather) -> None:
-        self._turn += 1
+        self._step_count += 1
         self._stepping = stepping = source.stepping
         keywords = {key: self.cut_argument(value) for key, value in self.keywords.items()}
         updated = self.live() if self.inner_class.writes_idle else [False] * len(stepping)
@@ -70,7 +70,7 @@ class WholeShard(Updater):
             self.call(step, updated, source, gather, is_step=True)
         self.group_values.synchronize(stepping)
         source.stepping = updated  # and so they are shared
-        if self._turn == 1:
+        if self._step_count == 1:
             warn_if_unsavable(self.inner_class.name, self._params, self._state)
 
     def live(self) -> list[bool]:

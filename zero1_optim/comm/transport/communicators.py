@@ -1,9 +1,9 @@
-"""A team's private communicators: one for each kind of accelerator, shared by its optimizers.
+"""A context's private communicators: one for each kind of accelerator, shared by its optimizers.
 
 Hybrid sharding takes two in its place, one within a shard group and one between the groups.
 
 Destroying one is a collective that may stall the device, so it must not happen at a moment that
-the garbage collector picks. It is parked instead, for the next team on the same ranks to use.
+the garbage collector picks. It is parked instead, for the next context on the same ranks to use.
 """
 
 import multiprocessing.util
@@ -29,10 +29,10 @@ _AWAITED = "the creation of a communicator"
 
 class _Communicator:
     def __init__(self, name: str, backend: Any, device: torch.device, watchdog: Watchdog) -> None:
-        self.name = name  # begins with what a team must have in common to use it
+        self.name = name  # begins with what a context must have in common to use it
         self.backend, self.watchdog, self._device = backend, watchdog, device
         self.warmed: dict[torch.device, int] = {}  # up to how many bytes
-        self.abort_at_exit = multiprocessing.util.Finalize(  # after the team's
+        self.abort_at_exit = multiprocessing.util.Finalize(  # after the context's
             None, self._abort, exitpriority=5
         )
 
@@ -41,7 +41,7 @@ class _Communicator:
 
         The device may lag behind the host, and a peer that goes on needs the last all-gather.
         """
-        if self.name not in _parked:  # so its team has failed
+        if self.name not in _parked:  # so its context has failed
             return self.watchdog.abort_at_exit(self.backend)
         stream = torch.get_device_module(self._device).current_stream(self._device)
         deadline = time.monotonic() + _DRAIN_SECONDS

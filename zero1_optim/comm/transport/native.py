@@ -1,4 +1,9 @@
-"""A backend's own collectives, such as NCCL's."""
+"""A backend's own collectives, such as NCCL's.
+
+A bucket is one reduce-scatter and one all-gather, or a reduce and a broadcast if it has one owner.
+The host never waits for the device: finishing a transfer only orders two streams. Shards must be
+equal, which costs a padded copy of any bucket that N does not divide.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

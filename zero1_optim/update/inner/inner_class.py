@@ -1,4 +1,9 @@
-"""The optimizer class that the user chose: how to build one, and how it may be divided."""
+"""The optimizer class that the user chose: how to build one, and how it may be divided.
+
+A layout needs a new inner optimizer, so this keeps the arguments as the user gave them. What the
+class allows is known by name for torch's own, and else comes from the `probe`, whose few steps on
+tiny tensors are taken once for each kind of group.
+"""
 
 import contextlib
 import copy

@@ -100,7 +100,5 @@ def blank_like(param: Tensor) -> Tensor:
 def _before_operator(arguments: list[Any]) -> None:
     tensors = [value for value in leaves(arguments) if isinstance(value, Tensor)]
     reveal(tensors)
-    if any(
-        map(_torch.guard.is_guarded, tensors)
-    ):  # C++ has copied a hidden one without an operator
+    if any(map(_torch.guard.is_guarded, tensors)):  # C++ has copied one without an operator
         raise RuntimeError(REMEDY)

@@ -8,6 +8,7 @@ import importlib
 import operator
 import re
 import sys
+import types
 import weakref
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +25,7 @@ import zero1_optim
 from tests.harness import cpu_only, ranks, run
 from tests.reference import batch, clip, compare, mlp, rank, train
 from zero1_optim import _torch
+from zero1_optim.update.overlap import guard
 
 SOURCE = "".join(path.read_text() for path in Path(_torch.__file__).parent.glob("*.py"))
 
@@ -93,20 +95,22 @@ def test_this_torch_has_every_name_and_all_are_checked():
                     f"{k}.".startswith(f"{path}.") or path.startswith(f"{k}.") for k in known
                 )
                 assert covered, f"add {path} to its file's require()"
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torch"):
             imported = [*node.module.split("."), *(alias.name for alias in node.names)]
             assert not any(part.startswith("_") for part in imported), ast.unparse(node)
 
 
 def import_without(gone):
-    """The package afresh, whose `_torch` finds some names missing when it looks for them."""
+    """The package afresh, whose `_torch` finds some names missing whenever it looks for them."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "zero1_optim"]:
         del sys.modules[name]
-    getter = operator.attrgetter
+    getter, names = operator.attrgetter, types.SimpleNamespace()
     operator.attrgetter = lambda *paths: getter(*(f"{p}_gone" if p in gone else p for p in paths))
     torch.library.Library.impl = lambda *args: None  # the first import's kernel is still there
     try:
-        return importlib.import_module("zero1_optim")
+        package = importlib.import_module("zero1_optim")
+        names.attrgetter, package._torch.names.operator = operator.attrgetter, names
+        return package
     finally:
         operator.attrgetter = getter
 
@@ -241,7 +245,7 @@ def test_what_is_looked_up_in_the_compiler():
     assert roots == [loss.grad_fn] and not _torch.autograd.root_nodes()
 
     with pytest.raises(RuntimeError) as caught:
-        _torch.guard.guarded_blank(weight).data_ptr()
+        guard.blank_like(weight).data_ptr()
     assert _torch.subclasses.is_about_data_pointer(caught.value)
 
 
