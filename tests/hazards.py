@@ -117,7 +117,11 @@ def save_on_rank_0():
 class Counter(Joinable, JoinHook):
     """Another library's joinable, with two collectives in each iteration."""
 
-    join_device, join_process_group = property(lambda self: device()), None
+    join_device = property(lambda self: device())
+    join_process_group = property(lambda self: dist.group.WORLD)
+
+    def __init__(self):
+        super().__init__()
 
     def count(self):
         for _ in range(2):

@@ -12,10 +12,14 @@ import torch
 from benchmarks.common.errors import BenchmarkError
 from benchmarks.dryrun import cache
 from benchmarks.dryrun.cells import Case, Cell, Contender, Shape
+from benchmarks.dryrun.contenders import recipe
+from benchmarks.dryrun.model import build_model
 from benchmarks.dryrun.simulator import Simulator
 from benchmarks.dryrun.trace import Op, repeats
 from tests import simdevice
 from tests.harness import need_simulated_device, run
+from zero1_optim import estimate_memory
+from zero1_optim.flags import read_options
 
 SMALL = "layers=2,width=512,vocabulary=4096"
 
@@ -122,3 +126,30 @@ def test_from_python(tmp_path):
         quick = simulator.measure(case, "ours:shard_size=2", ranks=4, quick=True)
         assert quick.ms == pytest.approx(exact.ms, rel=0.05)
         assert simulator.measure(case, "ours:offload_state,master_dtype=fp32", ranks=1).copied_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "contender", "ranks"),
+    [
+        ("1b-fp32-8", "ours", 8),
+        ("1b-fp32-8", "ours:offload_state", 8),
+        ("1b-fp32-8", "ours:offload_state", 1),
+        ("1b-bf16-8", "ours:average,master_dtype=fp32", 8),
+        ("1b-fp32-8-muonadam", "ours", 8),
+        ("8b-bf16-8", "ours:offload_state", 8),
+    ],
+)
+def test_the_estimate_agrees_with_the_peak(case, contender, ranks, tmp_path):
+    """So few tokens leave out the activations, as the estimate does."""
+    need_simulated_device()
+    with Simulator(tmp_path, fresh=True) as simulator:
+        peak = simulator.measure(case, contender, ranks, quick="muon" not in case).peak_bytes
+    parsed, ours = Case.parse(case), Contender.parse(contender)
+    model = build_model(parsed.shape, getattr(torch, parsed.dtype), "meta")
+    ((cls, params, keywords),) = recipe(model, parsed.muon)
+    keywords |= read_options(ours.options) | {"weight_averages": int(ours.average)}
+    estimate = estimate_memory(params, base_cls=cls, world_size=ranks, **keywords)
+    # Whole tensors leave in another order than the estimate guesses.
+    most = 1.06 if parsed.muon else 1.02
+    assert 0.999 < (estimate.total_bytes - estimate.communicator_bytes) / peak < most

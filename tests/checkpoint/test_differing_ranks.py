@@ -1,7 +1,6 @@
 """Ranks that differ save the first one's model whole, or nothing."""
 
 import copy
-import functools
 import itertools
 import signal
 

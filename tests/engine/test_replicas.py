@@ -1,5 +1,7 @@
 """Loops in which the ranks look alike and are not, or the other way round."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.engine.test_unsharded import compare_ranks
-from tests.harness import SIMULATED, cpu_only, ranks
+from tests.harness import SIMULATED, cpu_only, ranks, run
 from tests.reference import ADAMW, SGD, Job, batch, compare, generator, mlp, rank, train
 
 pytestmark = pytest.mark.filterwarnings("error::zero1_optim.NotShardedWarning")
@@ -93,26 +95,25 @@ def wide():
     return nn.Sequential(nn.Linear(7, 300), nn.Linear(300, 300))
 
 
-def edit_one_element_of_a_gradient(job, step):
+def edit_one_element_of_a_gradient(only_there, job, step):
     grad = job.module[1].weight.grad
-    grad[11, 12] += grad.abs().max() * rank() * (step == 2)
+    if step == 2 and (rank() or not only_there):
+        grad[11, 12] += 0.1 * grad.abs().max() * rank()
 
 
-@cpu_only
-@ranks(2)
-def test_the_edit_of_one_element_of_a_gradient_ends_the_sharding():
+@pytest.mark.parametrize("only_there", [False, True])
+def test_the_edit_of_one_element_of_a_gradient(only_there):
     def loop(job):
-        train(job, 4, edit_one_element_of_a_gradient)
+        train(job, 5, functools.partial(edit_one_element_of_a_gradient, only_there))
 
-    compare_ranks(loop, "differs between the ranks", model=wide)
+    def on_a_device():
+        job = Job(True, wide, True, {})
+        job.opt = job.optimizer(job.module.parameters(), **SGD())
+        with pytest.raises(RuntimeError, match=r"1\.weight\) differs between the ranks"):
+            loop(job)
 
-
-@ranks(2, backend=SIMULATED)
-def test_and_on_a_device_it_is_an_error():
-    job = Job(True, wide, True, {})
-    job.opt = job.optimizer(job.module.parameters(), **SGD())
-    with pytest.raises(RuntimeError, match=r"1\.weight\) differs between the ranks"):
-        train(job, 5, edit_one_element_of_a_gradient)
+    run(2, lambda: bool(compare_ranks(loop, "differs between", model=wide)), backend="gloo")
+    run(2, on_a_device, backend=SIMULATED)
 
 
 @ranks(2)

@@ -17,7 +17,9 @@ from tests.reference import ADAMW, SGD, Job, assert_same, clip, generator, mlp, 
 from zero1_optim import NotShardedWarning, load_checkpoint, save_checkpoint
 
 
-def compare_ranks(loop, notice, wrap=True, optimizer=None, params=None, count=1, model=mlp, **options):
+def compare_ranks(
+    loop, notice, wrap=True, optimizer=None, params=None, count=1, model=mlp, **options
+):
     """Each rank against the same rank with the plain optimizer. ``params`` may make the wrapper."""
     results = []
     for sharded in (False, True):

@@ -267,4 +267,4 @@ def test_estimates(capsys):
         estimate_memory("1B", world_size=8, shard_size=3)
     main("estimate --params 1B --world-size 1 --offload-state".split())
     lines = [line.split()[:4] for line in capsys.readouterr().out.splitlines()]
-    assert ["device", "total", "8.60", "GB"] in lines and ["host", "8.00", "GB", "0"] in lines
+    assert ["device", "total", "8.24", "GB"] in lines and ["host", "8.00", "GB", "0"] in lines

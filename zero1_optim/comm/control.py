@@ -3,7 +3,7 @@
 Messages pair up by position, so ranks that disagree would hang or mix unrelated data. A header fits
 one receive buffer whatever it is for, so it always pairs up, and a mismatch becomes an error that
 says who is where. Exchanges of other sizes (`bitwise_or`, `sum`, `all_gather`) are safe only after
-one. A handshake takes log2 N messages of some 150 bytes, and no work of the device.
+one. A handshake takes log2 N messages of some 200 bytes, and no work of the device.
 """
 
 import enum

@@ -10,7 +10,7 @@ wait for that verdict: a later step finds it in pinned memory, too late for anyt
 
 import bisect
 import itertools
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -113,7 +113,7 @@ class ReplicaCheck:
             weights = digest(
                 _raw([values for _, values in self._weight_marks(gradients.stepping, True)])
             )
-            edits.append([digest(_raw([marks for _, marks in _gradient_marks(gradients)]))])
+            edits.append([digest(_raw([marks for _, marks in _marks(gradients.wholes.items())]))])
         groups = agreement.show_hyperparameters(params, self._inner_class)
         present, rates = bytes(gradients.stepping), [sorted(group.items()) for group in groups]
         return Agreed(*map(digest, (present, rates, written, weights, edits))), written
@@ -168,7 +168,7 @@ class ReplicaCheck:
     def _compare(self, gradients: StepGradients, agreed: Agreed, wait: bool) -> str | None:
         """Compares the gradients within rounding, and on an accelerator the weights' samples."""
         params, found = self._params, None
-        rows = self._rows(gradients, by_norm=wait or not agreed.gradients, whole=agreed.gradients)
+        rows = self._rows(gradients, by_norm=wait or not agreed.gradients, alike=agreed.gradients)
         stepping = [] if wait or params.on_cpu else gradients.stepping
         waits = wait or params.on_cpu or not self._steps
         weights = self._weight_marks(stepping, with_sums=waits)
@@ -187,12 +187,12 @@ class ReplicaCheck:
         return problem[1] if problem else None
 
     def _rows(
-        self, gradients: StepGradients, by_norm: bool, whole: int
+        self, gradients: StepGradients, by_norm: bool, alike: int
     ) -> list[tuple[int, Tensor]]:
-        """A few numbers for each gradient. Only norms compare a fetched one with a sharded one."""
-        params, rows = self._params, []
-        if whole:
-            rows += _gradient_marks(gradients)
+        """A few numbers for each gradient. ``alike`` says that all ranks have the same whole."""
+        params = self._params
+        rows = _marks(gradients.wholes.items()) if alike else self._marks_of_any_whole(gradients)
+        if alike:
             factors = {id(f): (n, f) for n, f in gradients.factors.items() if isinstance(f, Tensor)}
             rows += factors.values()
         if by_norm:
@@ -204,6 +204,17 @@ class ReplicaCheck:
         for number in {group: n for n, group in enumerate(params.group_of)}.values():
             if isinstance(rate := params.groups[params.group_of[number]].get("lr"), Tensor):
                 rows += [(number, rate)] * (rate.device == params.devices[number])
+        return rows
+
+    def _marks_of_any_whole(self, gradients: StepGradients) -> list[tuple[int, Tensor]]:
+        """What one rank has made whole it may have edited, so the others read that too."""
+        params, rows = self._params, []
+        mine = (number in gradients.wholes for number in range(len(params)))
+        for number in itertools.compress(itertools.count(), self._channel.anywhere(mine, _AWAITED)):
+            grad = _dense(params.locals[number].grad)
+            grad = grad if number in gradients.wholes else grad.clone()
+            rows += [(number, marks + _floor(grad)) for _, marks in _marks([(number, grad)])]
+        self._channel.barrier(_AWAITED)  # the update may write to the shards
         return rows
 
     def _compare_on(
@@ -283,10 +294,9 @@ class ReplicaCheck:
         return self._views[1]
 
 
-def _gradient_marks(gradients: StepGradients) -> list[tuple[int, Tensor]]:
+def _marks(grads: Iterable[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
     """Folding sees the edit of a few elements, and a sample sees a small edit of them all."""
-    wholes = [(number, _dense(grad)) for number, grad in gradients.wholes.items()]
-    return [(number, mark(grad)) for number, grad in wholes for mark in (sample, folded)]
+    return [(number, mark(_dense(grad))) for number, grad in grads for mark in (sample, folded)]
 
 
 def _floor(grad: Tensor) -> float:

@@ -30,7 +30,14 @@ from torch import Tensor
 
 from .. import _torch, ddp
 from ..comm.context import CommContext, in_order
-from ..comm.control import FLAG_BITS, PAYLOAD_BYTES, Handshake, Operation, PendingHandshake, flags_of
+from ..comm.control import (
+    FLAG_BITS,
+    PAYLOAD_BYTES,
+    Handshake,
+    Operation,
+    PendingHandshake,
+    flags_of,
+)
 from ..layout.checksum import digest
 from . import claims
 from .averager import Averager, Origin, averagers_of, lock

@@ -4,7 +4,13 @@ Autograd keeps the output layer's gradient, writes the looked-up rows into a sec
 and adds the two into a third. Here the lookup's node gets no gradient, and its rows are added to
 the first tensor, which gives the same sum. Wherever someone could see the difference, autograd is
 left to itself. The gain is in docs/performance.rst. ``ZERO1_OPTIM_DISABLE=tied_embeddings`` turns
-it off.
+it off. Autograd is also left alone where:
+
+* the weight or its nodes have someone else's hooks, or ``create_graph`` is set;
+* the embedding is its optimizer's only parameter, so that our first hook comes too late;
+* the lookup is sparse, compiled or inside a checkpoint, or has more tokens than half the rows;
+* the weight has under 32 KiB for each node of the graph, which does not repay the search;
+* there is one process, or the torch version is 2.6.
 """
 
 import contextlib

@@ -14,7 +14,6 @@ _WORDS = {1: torch.uint8, 2: torch.int16}  # wider elements are int32s, whose to
 _INTEGERS = torch.int64, torch.int32, torch.int16, torch.uint8
 _ODD = 0x2545F4914F6CDD1D
 _SAMPLES = 32
-_FOLD = 1021  # a prime, so that neither a row nor a column falls into one sum
 
 
 def digest(value: Any) -> int:
@@ -84,10 +83,11 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def folded(tensor: Tensor) -> Tensor:
-    """A thousand sums that take in every element. Unlike a checksum, they tolerate rounding."""
+    """Some sums that take in every element. Unlike a checksum, they tolerate rounding."""
+    count = 1021 if tensor.numel() >> 20 else 31  # primes, or a column would fall into one sum
     flat, wide = tensor.reshape(-1), torch.promote_types(tensor.dtype, torch.float32)
-    rows, rest = flat.tensor_split([len(flat) - len(flat) % _FOLD])
-    sums = rows.view(-1, _FOLD).sum(0, dtype=wide)
+    rows, rest = flat.tensor_split([len(flat) - len(flat) % count])
+    sums = rows.view(-1, count).sum(0, dtype=wide)
     sums[: len(rest)] += rest
     return sums
 

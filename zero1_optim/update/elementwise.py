@@ -33,9 +33,7 @@ class Elementwise(Updater):
         stepping, now = source.stepping, self._step_count
         for bucket in buckets:
             for coalesced, members in self._stretches.get(bucket.number, ()):
-                active = [
-                    s for s in members if stepping[s.piece.param] and s.updated != self._step_count
-                ]
+                active = [p for p in members if stepping[p.piece.param] and p.updated != now]
                 if (
                     coalesced is not None
                     and len(active) == len(members)
