@@ -228,7 +228,7 @@ def test_no_rank_runs_ahead_of_a_save():
     assert os.path.exists("all/optimizer.bin")
     if dist.get_rank() == 0:  # as diffusers' examples do
         trainer.accelerator.save_state("alone")
-    dist.barrier()
+    dist.monitored_barrier()  # a wait that we cannot see
     assert os.path.exists("alone/optimizer.bin")
 
 

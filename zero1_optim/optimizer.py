@@ -231,6 +231,7 @@ class ShardedOptimizer(Optimizer):
                 return _torch.optim.bare_step_of(super())(self, *args, **kw)
         if engine.inner_class.base is None:
             return self._step_shard(*args, **kw)
+        # A subclass's own code runs first. In place of torch's step it then reaches `_step_shard`.
         return _torch.optim.bare_step_of(super())(self, *args, **kw)
 
     def _runs_as_it_is(self) -> bool:

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.filterwarnings("error::zero1_optim.NotShardedWarning")
 
 def log(job):
     if rank() == 0:
-        return [param.grad.abs().max().item() for param in job.module.parameters()]
+        grads = [param.grad for param in job.module.parameters()]
+        return [(g.abs().max().item(), g[0].sum().item(), g[:2].tolist(), str(g)) for g in grads]
 
 
 @ranks(2)
@@ -40,7 +41,7 @@ def test_a_read_on_one_rank_changes_no_arithmetic():
             for param in job.module.parameters():
                 param.grad.mul_(1e-10**step)
                 if rank() == 0:
-                    param.grad[0].sum()  # a view makes it a plain tensor
+                    param.grad.unsqueeze(0)  # such a view makes it a plain tensor
 
         train(job, 6, between)
 
@@ -89,6 +90,27 @@ def test_on_a_device_the_edit_of_one_element_is_an_error_within_two_steps():
     job.module[2].weight.data[11, 12] *= 1 - 2 * rank()
     with pytest.raises(RuntimeError, match=r"2\.weight\) was written differently"):
         train(job, 2)
+
+
+@ranks(2, simulated=True)
+def test_sums_that_cancel_and_other_strides_are_no_difference():
+    def model():
+        return nn.Sequential(nn.Conv2d(3, 31, 2), nn.Flatten(), nn.Linear(124, 10))
+
+    job = Job(True, model, True, {})
+    job.opt = job.optimizer(job.module.parameters(), **SGD())
+    for step in range(12):
+        job.opt.zero_grad()
+        labels = torch.arange(4) + rank()
+        nn.functional.cross_entropy(job.model(torch.randn(4, 3, 3, 3)), labels).backward()
+        if rank() == 0 and step % 2:  # each column of this gradient sums to zero
+            job.module[2].weight.grad.unsqueeze(0)
+        nn.utils.clip_grad_norm_(job.module.parameters(), 0.1)
+        job.opt.step()
+        if rank() == 0 and step == 8:
+            job.opt.zero_grad()
+            job.module.to(memory_format=torch.channels_last)
+    assert "nothing is sharded" not in job.opt.summary()
 
 
 def wide():

@@ -1,5 +1,7 @@
 """A loop that reads whole gradients at every step gets them from collectives."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torch import nn
 
 from tests.harness import cpu_only, ranks
 from tests.reference import SGD, Job, bytes_sent, clip, compare, count_fetches, mlp, rank, train
+from zero1_optim.gradients.stand_in import unfetched
 
 
 def gradients(job):
@@ -87,3 +90,32 @@ def test_clipping_and_then_averaging_by_hand_needs_the_local_gradients():
             compare(loop, wrap=True)
             with pytest.raises(RuntimeError, match='clips .* then averages.*grad_sync="external"'):
                 compare(loop)
+
+
+@ranks(2, simulated=True)
+def test_slices_of_a_gradient_behave_as_views():
+    def loop(job):
+        weight, seen = job.module[2].weight, []
+        for step in range(3):
+            job.opt.zero_grad()
+            job.backward(job.loss(step))
+            row, block = weight.grad[1], weight.grad.view(-1)[3:9:2]
+            job.backward(job.loss(step + 5))  # accumulates into what they show
+            weight.grad.mul_(0.5)
+            seen += [row[2:].clone(), block * 2, row.data.sum(), copy.deepcopy(row)[1].item()]
+            seen += [row.norm(), torch.tensor(block.tolist()), row.stride(), block.shape]
+            assert not job.sharded or unfetched(weight.grad)
+            if step == 0:
+                weight.grad[2, 1:] = 1
+                row += block.sum()
+            elif step == 1:
+                row.unsqueeze(0).neg_()
+                dist.all_reduce(weight.grad[3])
+            else:
+                torch.add(row, 1, out=weight.grad[0])
+                weight.grad[:, 4].data.zero_()
+            seen += [weight.grad.clone(), row.clone()]
+            job.opt.step()
+        return seen
+
+    assert "nothing is sharded" not in compare(loop, wrap=True).opt.summary()

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -91,12 +92,13 @@ def test_pythons_own_options_are_kept(typed, kept, monkeypatch):
         ("--bucket-cap-mb 0 train.py", "--bucket-cap-mb must be a positive"),
         ("--master-dtype bf16 train.py", "--master-dtype: invalid choice"),
         ("no-such-command", "neither a file nor a command"),
+        ("'torchrun train.py'", "as separate words"),
         ("--lr=3 train.py", "unrecognized arguments: --lr=3"),
     ],
 )
 def test_bad_usage_is_explained(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["run", *arguments.split()])
+        main(["run", *shlex.split(arguments)])
     assert message in capsys.readouterr().err
 
 

@@ -189,7 +189,7 @@ class Monitor:
     ) -> T | None:
         pinged = time.monotonic()
         deadline, stuck = pinged + self.timeout_seconds, 0
-        roll_call = deadline - min(_PING_SECONDS, self.timeout_seconds / 2)
+        last_ping = deadline - min(_PING_SECONDS, self.timeout_seconds / 2)
         called = False
         while True:
             # result()'s own TimeoutError could not be told from one of the user's signal handler.
@@ -202,10 +202,10 @@ class Monitor:
             if sending and (now >= deadline or now >= sending[1] + _STALL_SECONDS):
                 raise self.fail(self._explain_stall(awaited, sending[0]))
             if self._overdue is not None and self._overdue < deadline:
-                deadline, roll_call = self._overdue, now
+                deadline, last_ping = self._overdue, now
             if now >= deadline:
                 raise self._time_out(awaited)
-            if now >= roll_call and not called:  # so that the error can say who is where
+            if now >= last_ping and not called:  # so that the error can say who is where
                 self._statuses, called = {}, True
                 self._ping(self._link.neighbours)
             if called or now - pinged < _PING_SECONDS:

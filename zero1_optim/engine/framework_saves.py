@@ -4,23 +4,28 @@ One rank writes, and its peers must copy their parts to the host for it. Neither
 barrier after that. So a peer would run on into a collective, such as that of Accelerate's loader
 when an epoch begins, and wait for it in ``cpu()``, which may keep its other threads out of CUDA.
 
-Their save methods are therefore wrapped to end in a roll call. Unlike a barrier, that lets a script
-call them on one rank alone, which then waits for half a second.
+Their save methods are therefore wrapped, so that other ranks return only when the first has. That
+one never waits, as a script may save on it alone, and so it tells them through the store.
 """
 
+import contextlib
 import functools
 import sys
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..comm.context import in_order
+import torch.distributed as dist
+
+from ..comm.context import CommContext
 from .connection import Connection
 
 _SAVES = [
-    ("transformers.trainer", "Trainer", "_save_optimizer_and_scheduler"),
+    ("transformers.trainer", "Trainer", "_save_checkpoint"),
     ("accelerate.accelerator", "Accelerator", "save_state"),
 ]
+_BEGIN_SECONDS = 10.0  # after which the first rank is taken to have no part in a save
 _connections = weakref.WeakSet[Connection]()
 
 
@@ -30,16 +35,44 @@ def watch(connection: Connection) -> None:
     for module, class_name, name in _SAVES:
         cls = getattr(sys.modules.get(module), class_name, None)
         if (method := getattr(cls, name, None)) and not hasattr(method, "holds_peers"):
-            setattr(cls, name, _with_roll_call(method))
+            setattr(cls, name, _holding_peers(method))
 
 
-def _with_roll_call(method: Callable[..., Any]) -> Callable[..., Any]:
+def _holding_peers(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def save(*args: Any, **kw: Any) -> Any:
-        result = method(*args, **kw)
-        for context in in_order({c.channel.context for c in _connections if c.serves_state}):
-            context.roll_call("the framework's save")
-        return result
+        with contextlib.ExitStack() as stack:
+            for context in {each.channel.context for each in _connections if each.serves_state}:
+                stack.enter_context((_following if context.link.rank else _leading)(context))
+            return method(*args, **kw)
 
     vars(save)["holds_peers"] = True
     return save
+
+
+def _counters(context: CommContext) -> dist.Store:
+    """Of the saves since the last handshake."""
+    return dist.PrefixStore(f"framework saves/{context.monitor.entered}", context.store)
+
+
+@contextlib.contextmanager
+def _leading(context: CommContext) -> Iterator[None]:
+    (counters := _counters(context)).add("begun", 1)
+    try:
+        yield
+    finally:
+        counters.add("ended", 1)
+
+
+@contextlib.contextmanager
+def _following(context: CommContext) -> Iterator[None]:
+    counters, monitor = _counters(context), context.monitor
+    number = counters.add(str(context.link.rank), 1)
+    yield
+    start = time.monotonic()
+    while counters.add("ended", 0) < number:
+        monitor.check()
+        seconds = monitor.timeout_seconds if counters.add("begun", 0) >= number else _BEGIN_SECONDS
+        if (waited := time.monotonic() - start) > seconds:
+            return
+        time.sleep(min(0.001 + waited / 10, 0.1))

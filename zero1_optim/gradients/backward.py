@@ -5,9 +5,9 @@ context shake hands once when the pass begins and once when it ends, and then fi
 in a fixed order. A pass goes through these methods:
 
 1. `BackwardPass.admit`, from an optimizer's first hook: open its round, and start the handshake.
-2. `Round.arrive`, from each hook: send the buckets that have become complete.
+2. `Round.arrive`, from a hook that may complete a bucket: send those that are complete.
 3. `BackwardPass._autograd_done`: see that all ranks began this pass.
-4. `BackwardPass._ddp_done`, after DDP's own callback: send the rest, agree on which gradients
+4. `BackwardPass._conclude`, after DDP's own callback: send the rest, agree on which gradients
    exist, and put the averages in ``p.grad``.
 
 Note [A pass that raises]
@@ -177,7 +177,7 @@ class BackwardPass:
                 participant.fill_undefined()
             for context in in_order(self._announced):  # before DDP waits for one that never comes
                 self.await_peers(context)
-            self._queue(self._ddp_done)  # a callback queued now runs after DDP's own
+            self._queue(self._conclude)  # a callback queued now runs after DDP's own
 
     def _resume_after(self, node: Any) -> None:
         @_torch.compiler.never_compile_callback
@@ -189,10 +189,10 @@ class BackwardPass:
         self.callback = weakref.ref(resume)
         handle = node.register_hook(resume)
 
-    # 4. When DDP has finished.
+    # 4. After DDP's own callback, if it has one.
 
     @_torch.compiler.never_compile_callback
-    def _ddp_done(self) -> None:
+    def _conclude(self) -> None:
         with lock, self._ending_on_error(), _torch.autograd.phase("finish_backward"):
             for context in in_order(self._announced):
                 with context.monitor.propagating_errors(Operation.BACKWARD_END.value):

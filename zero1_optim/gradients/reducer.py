@@ -1,4 +1,4 @@
-"""What lasts from one round to the next, under one layout.
+"""Our counterpart of DDP's reducer: what lasts from one round to the next, under one layout.
 
 Buckets must be sent in one order on all ranks, and should be sent as they become complete. So, as
 DDP does, the ranks take the order in which the first of them completed the buckets last time.

@@ -48,7 +48,7 @@ class ReduceScatter(Round):
         super().__init__(*args)
 
     def carry(self) -> list[float]:
-        weights = [0.0] * len(self.params)
+        factors = [0.0] * len(self.params)
         carried = set()
         recycle(self.store)
         tensors, holders = self.params.tensors, self.params.locals
@@ -58,7 +58,7 @@ class ReduceScatter(Round):
             old = unfetched(grad)
             free = param not in self._held and id(tensors[param]) not in whole
             if old and old.store is self.store and old.param == param and free:
-                weights[param] = 0.0 if old.zero else float(old.factor)
+                factors[param] = 0.0 if old.zero else float(old.factor)
                 self._stand_ins[param] = grad
                 carried.add(old)
             elif grad.layout is torch.strided:
@@ -69,7 +69,7 @@ class ReduceScatter(Round):
             old.unfinished, old.ahead = True, None
         self.present.update(self._stand_ins)
         self._stand_ins = self.store.spares | self._stand_ins
-        return weights
+        return factors
 
     def gradient(self, param: int) -> Tensor | None:
         grad = self.params.locals[param].grad

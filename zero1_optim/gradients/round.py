@@ -26,7 +26,7 @@ _AWAITED = "the end of a backward pass"
 
 
 class Schedule:
-    """When a round sends. This one sends nothing early, and lands the oldest bucket for room."""
+    """When a round sends. This one sends nothing early; those that do are in `schedule`."""
 
     def __init__(self) -> None:
         self.clock = itertools.count(1)  # stamps the buckets as they become complete
@@ -86,7 +86,7 @@ class Round:
         self._wave_ends = sorted(ends)  # positions in the order
         self._streams: set[torch.Stream] = set()
         self._carried = self.carry()
-        self._weights: Future[list[float]]
+        self._totals: Future[list[float]]
         self._shares: tuple[float, list[float]] | None = None
 
     @property
@@ -103,12 +103,12 @@ class Round:
         def total() -> list[float]:
             return everyone if none_carries and none_carries() else self.channel.host_total(mine)
 
-        self._weights = self.channel.ahead_of_buckets(total)
+        self._totals = self.channel.ahead_of_buckets(total)
 
     # What subclasses provide.
 
     def carry(self) -> list[float]:
-        """For each parameter, the multiple of the old shard that this rank's gradient holds."""
+        """For each parameter, the factor by which this rank's gradient *carries* the old shard."""
         return []
 
     def gradient(self, param: int) -> Tensor | None:
@@ -209,16 +209,16 @@ class Round:
 
     def opened(self) -> bool:
         """Whether every rank is known to have begun this round."""
-        return self._weights.done()
+        return self._totals.done()
 
     def shares(self) -> tuple[float, list[float]]:
         """The factor for the sum of new gradients, and for each parameter's old shard."""
         if self._shares is None:
-            total = self.channel.monitor.wait(self._weights, "the exchange of gradients")
+            total = self.channel.monitor.wait(self._totals, "the exchange of gradients")
             assert total is not None
-            *weights, active = total
+            *factors, active = total
             divisor = self.channel.size if self.divide_by_all else active
-            self._shares = 1 / divisor, [weight / divisor for weight in weights]
+            self._shares = 1 / divisor, [factor / divisor for factor in factors]
         return self._shares
 
     def pack(

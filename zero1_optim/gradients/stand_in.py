@@ -78,9 +78,8 @@ class ShardedGradient(StandIn):
         )
 
 
-ShardedGradient.forward(
-    [*RAW_METHODS, *READING_METHODS, "__deepcopy__", "__reduce_ex__"], ShardedGradient.plain
-)
+ShardedGradient.forward([*RAW_METHODS, "__deepcopy__", "__reduce_ex__"], ShardedGradient.plain)
+ShardedGradient.forward(READING_METHODS, lambda tensor: value_of(tensor))
 
 
 def stand_in(
@@ -153,12 +152,17 @@ def fetch(tensors: Iterable[Any]) -> None:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, ShardedGradient):
-        return tensor
+    if not isinstance(tensor, ShardedGradient):  # the loop may assign any tensor as a gradient
+        return tensor.plain() if isinstance(tensor, StandIn) else tensor
     fetch([tensor])
     full = tensor.gradient.alias if tensor.is_alias else tensor.gradient.full
     assert full is not None
     return full if full.shape == tensor.shape else full.view(tensor.shape)
+
+
+def value_of(tensor: ShardedGradient) -> Tensor:
+    """For reading only. Unlike `plain`, it leaves the gradient sharded."""
+    return _for_reading([tensor])[id(tensor)]
 
 
 def make_plain(params: list[Tensor]) -> None:

@@ -150,16 +150,16 @@ class GradientStore:
             return
         pieces = self._pieces[bucket.number]
         views = self._views[bucket.number]
-        weights = [kept[piece.param] for piece in pieces]
-        if total is not None and not any(weights):
+        factors = [kept[piece.param] for piece in pieces]
+        if total is not None and not any(factors):
             torch.mul(total.to(torch.promote_types(total.dtype, shard.dtype)), scale, out=shard)
         else:
-            uniform = len(set(weights)) == 1
-            for view, weight in [(shard, weights[0])] if uniform else zip(views, weights):
-                if weight == 0:
+            uniform = len(set(factors)) == 1
+            for view, factor in [(shard, factors[0])] if uniform else zip(views, factors):
+                if factor == 0:
                     view.zero_()
-                elif weight != 1:
-                    view.mul_(weight)
+                elif factor != 1:
+                    view.mul_(factor)
             if total is not None:
                 shard.add_(total, alpha=scale)
         self._piece_norms[bucket.number] = _norms(views)

@@ -71,7 +71,9 @@ def words(tensor: Tensor) -> Tensor:
     one read of the tensor, where `checksum` takes several to follow positions too.
     """
     flat = tensor.detach().reshape(-1) if tensor.is_contiguous() else _in_memory_order(tensor)
-    dtype = next(d for d in _INTEGERS if flat.nbytes % d.itemsize == 0)
+    # With a word to each element, channels_last gives the same sum.
+    nbytes = flat.itemsize if tensor.dim() > 3 else flat.nbytes
+    dtype = next(d for d in _INTEGERS if nbytes % d.itemsize == 0)
     if flat.storage_offset() * flat.itemsize % dtype.itemsize or flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
     return flat.view(dtype)
@@ -83,13 +85,18 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def folded(tensor: Tensor) -> Tensor:
-    """Some sums that take in every element. Unlike a checksum, they tolerate rounding."""
+    """Some sums that take in every element. Unlike a checksum, they tolerate rounding.
+
+    Terms may cancel, so the last value gives the scale of that rounding: the largest norm of one
+    sum's terms.
+    """
     count = 1021 if tensor.numel() >> 20 else 31  # primes, or a column would fall into one sum
     flat, wide = tensor.reshape(-1), torch.promote_types(tensor.dtype, torch.float32)
     rows, rest = flat.tensor_split([len(flat) - len(flat) % count])
-    sums = rows.view(-1, count).sum(0, dtype=wide)
+    sums = (rows := rows.view(-1, count)).sum(0, dtype=wide)
     sums[: len(rest)] += rest
-    return sums
+    norms = torch.cat([torch.linalg.vector_norm(rows, dim=0, dtype=wide), rest.abs()])
+    return torch.cat([sums, norms.amax(0, keepdim=True)])
 
 
 def joined_bytes(flat: list[Tensor], device: torch.device) -> Tensor:

@@ -59,6 +59,8 @@ def environment(settings: dict[str, Any]) -> dict[str, str]:
 def _start_of(name: str) -> list[str]:
     """As python and the shell find it. A file in the working directory needs no ``./`` or x bit."""
     path, script = Path(name), [*_python(), "--", name]
+    if " " in name and not os.path.exists(name):  # as when a whole command is in quotes
+        return [_find(name)]
     if path.suffix in (".py", ".pyc", ".pyz", ".zip") or (path / "__main__.py").is_file():
         return script
     if not path.is_file():
