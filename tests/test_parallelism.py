@@ -281,7 +281,7 @@ def test_what_a_pipeline_sends():
         (0, {}, 4 * 0.5 + 0.5),
         (1, {}, 0.5 + 0.5),
         (0, {"wrap": True, "grad_sync": "external"}, 1 + 0.5),
-        (0, {"wrap": True}, 1 + 0.5 + 0.5),
+        (0, {"wrap": True}, 0.5 + 0.5),
     ]:
         page, loops = build_pipeline(make=wide, bucket_cap_mb=1, **options)
         train_pipeline(page, loops[which], range(1))

@@ -161,7 +161,9 @@ def test_a_slice_that_is_missing(tmp_path):
     if rank() == 0:
         shutil.rmtree(next(tmp_path.glob("data-*/slice-1")))
     dist.barrier()
-    with pytest.raises(RuntimeError, match=["position 1", "a file is missing"][rank()]):
+    with pytest.raises(
+        RuntimeError, match=["failed on rank 1.*slice-1", "a file is missing"][rank()]
+    ):
         load_checkpoint(tmp_path, *job)
     with pytest.raises(RuntimeError, match="the ranks see different checkpoints"):
         load_checkpoint(tmp_path / ["", "unmounted"][rank()], *job)

@@ -17,6 +17,7 @@ from tests.harness import cpu_only, launch, ranks, report
 from tests.reference import ADAMW, SGD, Job, mlp, rank, train
 from zero1_optim import ShardedAdamW, ShardedOptimizer
 from zero1_optim.comm import monitor
+from zero1_optim.comm.control import Operation
 from zero1_optim.comm.host_copier import HostCopier
 
 
@@ -185,3 +186,17 @@ def test_uneven_use_of_the_users_group_raises_no_false_alarm():
     if rank() == 0:  # the others have finished
         time.sleep(2.5)
         assert job.opt.state_dict()["state"][0]["step"] == 3
+
+
+def test_an_exit_in_the_middle_of_a_handshake_aborts_nothing():
+    """As when Ctrl-C is swallowed, which torch.multiprocessing does."""
+
+    def body():
+        optimizer = ShardedOptimizer(torch.optim.SGD, mlp().parameters())
+        if rank() == 0:
+            optimizer._engine.channel.control.start_handshake(Operation.BACKWARD)
+        optimizer._engine.channel.context._linger()
+
+    outcomes = launch(2, body, backend="gloo")
+    assert [outcome.exit_code for outcome in outcomes] == [0, 0], report(outcomes)
+    assert "rank 0 in a backward pass; rank 1 in the exit" in outcomes[1].output

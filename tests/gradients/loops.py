@@ -172,7 +172,7 @@ STATE_WRITES = {  # each returns what the entry is to hold
 class Loop:
     def __init__(self, setup, sharded, folder=None):
         self.setup, self.sharded, self.folder = setup, sharded, folder
-        self.seen, self.sent, self.fetches = [], [], 0
+        self.seen, self.sent, self.fetches, self.grown = [], [], 0, False
         torch.manual_seed(0)
         self.module = Chain(Term(shape, i == 2) for i, shape in enumerate(setup.shapes))
         self.params = [term.weight for term in self.module]
@@ -252,9 +252,13 @@ class Loop:
         start = self.sent_so_far()
         if self.fetches > 1 and "reduce_scatter" in kinds:  # which may have become a habit
             kinds += ("fetch",)
+        if self.fetches and "gather" in kinds:  # what one rank has made whole, all compare
+            kinds += ("fetch",)
         self.fetches += "fetch" in kinds
         yield
-        if self.setup.metered and not self.diverged:
+        if self.grown and kinds:  # the new plan, which moves the state, is made in a pass or a step
+            self.grown = "gather" not in kinds
+        elif self.setup.metered and not self.diverged:
             self.sent.append((self.position, kinds, self.sent_so_far() - start))
 
     def sent_so_far(self):
@@ -478,7 +482,7 @@ class Loop:
             return
         params = [self.params[i].requires_grad_(True) for i in new]
         self.optimizers[optimizer].add_param_group({"params": params, "lr": 0.02})
-        self.held |= set(new)
+        self.held, self.grown = self.held | set(new), True
         self.saved, self.fresh = None, False
 
     @action(1, factor=[0.5, 1.5])

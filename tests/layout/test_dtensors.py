@@ -105,7 +105,7 @@ def outcome(mesh, sharded, **options):
     norms = train(mesh, model, optimizer, range(3), averaging)
     state_dict = optimizer.state_dict()
     optimizer.load_state_dict(state_dict)
-    kinds = [type(entry["exp_avg"]).__name__ for entry in state_dict["state"].values()]
+    kinds = [isinstance(entry["exp_avg"], DTensor) for entry in state_dict["state"].values()]
     state = whole(dict(sorted(state_dict["state"].items())))
     train(mesh, model, optimizer, [3], averaging)
     return norms, sorted(kinds), state, whole(model.state_dict())

@@ -674,6 +674,10 @@ class Descent(torch.optim.Optimizer):
             param.data.sub_(param.grad)
 
 
+def descent(params):
+    return Descent(params, {})
+
+
 @cpu_only
 @pytest.mark.slow
 @ranks(1, timeout=280)
@@ -686,7 +690,7 @@ def test_an_optimizer_that_only_steps_compiled_has_a_line():
             step()
 
     watcher.start({})
-    for make, fullgraph in ((adamw, False), (functools.partial(Descent, defaults={}), True)):
+    for make, fullgraph in ((adamw, False), (descent, True)):
         (line,) = lines_of(functools.partial(loop, make, fullgraph))
         assert re.search(f"{AT} unsharded: no DistributedDataParallel wrapper", line)
 

@@ -64,7 +64,8 @@ class Ranks:
         channel, held = self._channel, contextlib.ExitStack()
         if background and isinstance(channel, PeerChannel):
             channel = held.enter_context(contextlib.closing(SideChannel(channel.context)))
-        return partial(_conclude, channel, held, self._awaited)
+        awaited = "a background save" if background else self._awaited
+        return partial(_conclude, channel, held, awaited)
 
     def share(self, value: Any) -> list[Any]:
         return self._channel.all_gather(value, self._awaited)

@@ -27,7 +27,7 @@ import torch.distributed as dist
 from .. import _torch
 from .address import choose_address
 from .attempts import group_store
-from .control import ControlPlane, Handshake, Operation, flags_of
+from .control import ControlPlane, Handshake, flags_of
 from .link import Link
 from .monitor import Monitor
 from .rendezvous import ALL_CAME, open_turn, rendezvous
@@ -241,9 +241,7 @@ class CommContext:
             self.monitor.failure = self.monitor.failure or "this rank is exiting after an error"
         if self.monitor.failure is None:
             try:
-                if self.control.finish_handshake(
-                    self.control.start_handshake(Operation.EXIT), give_up=self.monitor.waits_for_us
-                ):
+                if self.control.exit(give_up=self.monitor.waits_for_us):
                     self._all_exit = True
                     # Each responder gets one notice.
                     self.rpc.notify(self.link.children + [0] * (self.link.rank == 1), "stop")

@@ -108,6 +108,7 @@ class ControlPlane:
         self.steps = 0  # for messages only
         self.worker = Worker("control")
         self._link, self._monitor, self._repair = link, monitor, repair
+        self._unfinished: PendingHandshake | None = None
 
     def handshake(
         self,
@@ -150,6 +151,7 @@ class ControlPlane:
             header = self._wait(pending.future, awaited, give_up)
             if header is None:
                 return None
+            self._unfinished = None
             self._monitor.note_handshake()
             repairs = int.from_bytes(header.repairs, "little")
             if not repairs:
@@ -160,6 +162,16 @@ class ControlPlane:
             pending = self._post(
                 pending.operation, pending.member, pending.header._replace(repeated=True)
             )
+
+    def exit(self, give_up: Callable[[Status], bool]) -> bool:
+        """The last handshake. Returns whether all ranks have come to it.
+
+        Ctrl-C may have left one unfinished, after which the peers expect another kind of message.
+        """
+        unfinished = None if self._monitor.following else self._unfinished
+        if unfinished and not self.finish_handshake(unfinished, give_up):
+            return False
+        return bool(self.finish_handshake(self.start_handshake(Operation.EXIT), give_up))
 
     def request_repair(self, members: Iterable[int]) -> None:
         """Has all ranks repair some members, at whichever handshake each comes to next.
@@ -182,9 +194,9 @@ class ControlPlane:
     def _post(self, operation: Operation | None, member: int, header: _Header) -> PendingHandshake:
         self._monitor.check()
         self._monitor.entered += 1
-        return PendingHandshake(
-            operation, member, header, self.worker.submit(self._combine, header)
-        )
+        future = self.worker.submit(self._combine, header)
+        self._unfinished = PendingHandshake(operation, member, header, future)
+        return self._unfinished
 
     def _combine(self, header: _Header) -> _Header:
         mine = _HEADER.pack(*header[:-1]) + header.payload

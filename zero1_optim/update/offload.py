@@ -130,7 +130,8 @@ class _Streaming(Updater):
                 return tensor
             if id(tensor) not in sent:
                 _, home = homes.get(id(tensor), (None, None))
-                if home is None or (home.shape, home.dtype) != (tensor.shape, tensor.dtype):
+                fits = home is not None and (home.shape, home.dtype) == (tensor.shape, tensor.dtype)
+                if not (home is not None and fits and home.is_pinned()):  # a loaded one is not
                     home = pinned(tensor.shape, tensor.dtype)
                 sent[id(tensor)] = self._pipeline.download(home, tensor.detach())
             return sent[id(tensor)]

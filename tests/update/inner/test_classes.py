@@ -118,6 +118,23 @@ def test_classes_that_need_whole_tensors_are_not_cut(cls):
         ShardedOptimizer(cls, mlp(bias=False).parameters(), partition="elements")
 
 
+def test_the_probe_does_not_take_a_constant_for_a_count():
+    class Projecting(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {})
+            self.repeats = 2  # as in Aida
+
+        def step(self):
+            seen.add(self.repeats)
+            for param in self.param_groups[0]["params"]:
+                if param.grad is not None:
+                    param.data.sub_(param.grad)
+
+    seen = set()
+    ShardedOptimizer(Projecting, mlp().parameters())
+    assert seen == {2}
+
+
 def test_the_probe_accepts_noise_and_leaves_the_generators_alone():
     params = list(mlp().parameters())
     before = torch.get_rng_state(), random.getstate()

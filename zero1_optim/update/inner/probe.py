@@ -18,7 +18,7 @@ import math
 import random
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -201,7 +201,7 @@ class Probe:
     @functools.cached_property
     def steps_in_chunks(self) -> bool:
         """Whether a call for each tensor is as good as one for all, and is not counted."""
-        plain, split = self._plain, self._try(self._data, turns=True)
+        plain, split = self._plain, self._try(self._data, chunked=True)
         if plain is None or split is None or not _same(plain.weights, split.weights):
             return False
         return plain.numbers == split.numbers and plain.counts == split.counts
@@ -213,7 +213,7 @@ class Probe:
         idle: bool = False,
         only: bool = False,
         late: bool | None = None,
-        turns: bool = False,
+        chunked: bool = False,
     ) -> _Run | None:
         """The middle tensor loses its gradient if ``idle``, and is the ``only`` one to have any.
 
@@ -222,13 +222,13 @@ class Probe:
         try:
             with _same_draws(data.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return self._train(data.to(self._dtype), closure, idle, only, late, turns)
+                return self._train(data.to(self._dtype), closure, idle, only, late, chunked)
         except Exception as error:
             self._error = str(error)
             return None
 
     def _train(
-        self, data: Tensor, closure: bool, idle: bool, only: bool, late: bool | None, turns: bool
+        self, data: Tensor, closure: bool, idle: bool, only: bool, late: bool | None, chunked: bool
     ) -> _Run:
         params = [torch.nn.Parameter(series[0].clone()) for series in data]
         middle = params[len(params) // 2]
@@ -251,26 +251,39 @@ class Probe:
             if idle and index >= _IDLE_FROM:
                 start = middle.detach().clone() if index == _IDLE_FROM else start
                 middle.grad = None
+            if late and index == _LATE_FROM:
+                constants = _equal_to(optimizer, _LATE_FROM)  # one step before a count is
             if late and index == _LATE_FROM + 1:
-                _leap(optimizer, _LATE_FROM)
+                _leap(optimizer, constants)
             with contextlib.nullcontext() if late is None else _same_draws(data.device):
                 for _ in (
-                    chunk_by_chunk(optimizer.param_groups, ([p] for p in params)) if turns else [0]
+                    chunk_by_chunk(optimizer.param_groups, ([p] for p in params))
+                    if chunked
+                    else [0]
                 ):
                     step(optimizer, **({"closure": evaluate} if takes else {}))
         unseen = saved.data_ptr() == middle.data_ptr() and not _torch.memory.version(middle)
         return _Run(middle.detach(), start, calls, optimizer, unseen)
 
 
-def _leap(optimizer: Optimizer, steps: int) -> None:
-    """Advances whatever has counted so many steps."""
+def _equal_to(optimizer: Optimizer, number: int) -> dict[tuple[int, Any], Any]:
+    """The dicts in which it keeps that number, each by its id() and the key."""
     entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
     holders: list[Any] = [vars(optimizer), optimizer.state, *optimizer.param_groups, *entries]
-    for holder in holders:
-        for key, value in holder.items():
-            scalar = type(value) in (int, float) or (type(value) is Tensor and value.numel() == 1)
-            if scalar and key not in optimizer.defaults and value == steps:
-                holder[key] = value + _LEAP
+    return {
+        (id(holder), key): holder
+        for holder in holders
+        for key, value in holder.items()
+        if type(value) in (int, float) or (type(value) is Tensor and value.numel() == 1)
+        if key not in optimizer.defaults and value == number
+    }
+
+
+def _leap(optimizer: Optimizer, constants: Container[tuple[int, Any]]) -> None:
+    """Advances whatever counts the steps. A constant may be the length of a loop."""
+    for place, holder in _equal_to(optimizer, _LATE_FROM).items():
+        if place not in constants:
+            holder[place[1]] = holder[place[1]] + _LEAP
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
