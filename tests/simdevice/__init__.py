@@ -180,7 +180,7 @@ def _device_module():
         stream=lambda stream: stream or contextlib.nullcontext(),
         current_stream=lambda device=None: torch.accelerator.current_stream(),
         set_stream=torch.accelerator.set_stream,
-        synchronize=lambda device=None: torch.accelerator.synchronize(),
+        synchronize=lambda device=None: load().synchronize(),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
