@@ -106,7 +106,10 @@ def test_a_rank_that_dies(fault):
             sys.exit(1) if fault == "exits" else 1 / 0
         train(job, 2)
 
-    outcomes = expect(4, body, "rank 1 has crashed, was killed or cannot be reached", [0, 2, 3])
+    message = "rank 1 has crashed, was killed or cannot be reached"
+    if sys.version_info >= (3, 13) and fault != "is killed":  # whose exit handlers see no error
+        message = "rank 1 in the exit of the process. If a rank has ended with an error"
+    outcomes = expect(4, body, message, [0, 2, 3])
     assert ("ZeroDivisionError" in outcomes[1].output) == (fault == "raises")
 
 

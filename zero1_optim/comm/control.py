@@ -229,12 +229,15 @@ class ControlPlane:
         for rank, theirs in enumerate(self.all_gather(place, place)):
             places[theirs].append(rank)
         where = "; ".join(f"{self._monitor.name(ranks)} in {p}" for p, ranks in places.items())
+        exited = Operation.EXIT.value in places  # some crashes look like that
         error = self._monitor.fail(
-            f"the ranks are out of step after {self.steps} steps: {where}. Every rank must run the "
-            "same backward passes and steps: decide to skip one on all ranks together, put a "
-            "backward pass of one rank alone under no_sync(), and use Join for uneven inputs"
+            f"the ranks are out of step after {self.steps} steps: {where}. "
+            + "If a rank has ended with an error, its output has the cause. " * exited
+            + "Every rank must run the same backward passes and steps: decide to skip one on all "
+            "ranks together, put a backward pass of one rank alone under no_sync(), and use Join "
+            "for uneven inputs"
         )
-        if Operation.EXIT.value in places and pending.operation is not Operation.EXIT:
+        if exited and pending.operation is not Operation.EXIT:
             time.sleep(BYSTANDER_SECONDS)
         return error
 
