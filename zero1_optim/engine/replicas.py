@@ -3,9 +3,10 @@
 What the host knows goes into the step's handshake: which gradients exist, the rates, and which
 weights' version counters have moved. A difference there is found before anything is changed, so the
 optimizer can go on as the plain one. Writes through ``.data`` and edits of gradients leave no such
-trace. So each weight, and each gradient that the loop has written, is compared by a sample and by a
-sum over all of it. That costs one read of the weights a step. On an accelerator the host does not
-wait for that verdict: a later step finds it in pinned memory, too late for anything but an error.
+trace. So each weight, and each gradient that the loop has written, is compared by a sample and by
+sums over all of it. That costs a kernel for each weight in each step. On an accelerator the host
+does not wait for the verdict: a later step finds it in pinned memory, too late for anything but an
+error.
 """
 
 import bisect
@@ -30,6 +31,7 @@ from . import agreement
 
 _BITS = 1 << 16  # a parameter is flagged by its number modulo this
 _PENDING = -1
+_MOST_FOLDED = 8  # gradients in a step. Each takes ten kernels, so more of them take turns
 _KEPT_STEPS = 16  # for which the CPU keeps its views of the samples
 _AWAITED = Operation.STEP.value
 _ALIKE = "load or edit weights alike on every rank"
@@ -113,7 +115,7 @@ class ReplicaCheck:
             weights = digest(
                 _raw([values for _, values in self._weight_marks(gradients.stepping, True)])
             )
-            edits.append([digest(_raw([marks for _, marks in _marks(gradients.wholes.items())]))])
+            edits.append([digest(_raw([marks for _, marks in self._marks(gradients.wholes)]))])
         groups = agreement.show_hyperparameters(params, self._inner_class)
         present, rates = bytes(gradients.stepping), [sorted(group.items()) for group in groups]
         return Agreed(*map(digest, (present, rates, written, weights, edits))), written
@@ -191,7 +193,7 @@ class ReplicaCheck:
     ) -> list[tuple[int, Tensor]]:
         """A few numbers for each gradient. ``alike`` says that all ranks have the same whole."""
         params = self._params
-        rows = _marks(gradients.wholes.items()) if alike else self._marks_of_any_whole(gradients)
+        rows = self._marks(gradients.wholes) if alike else self._marks_of_any_whole(gradients)
         if alike:
             factors = {id(f): (n, f) for n, f in gradients.factors.items() if isinstance(f, Tensor)}
             rows += factors.values()
@@ -208,14 +210,22 @@ class ReplicaCheck:
 
     def _marks_of_any_whole(self, gradients: StepGradients) -> list[tuple[int, Tensor]]:
         """What one rank has made whole it may have edited, so the others read that too."""
-        params, rows = self._params, []
+        params = self._params
         mine = (number in gradients.wholes for number in range(len(params)))
-        for number in itertools.compress(itertools.count(), self._channel.anywhere(mine, _AWAITED)):
-            grad = _dense(params.locals[number].grad)
-            grad = grad if number in gradients.wholes else grad.clone()
-            rows += [(number, marks + _floor(grad)) for _, marks in _marks([(number, grad)])]
+        numbers = itertools.compress(itertools.count(), self._channel.anywhere(mine, _AWAITED))
+        grads = {n: _dense(params.locals[n].grad) for n in self._in_turn(list(numbers))}
+        read = {n: grad if n in gradients.wholes else grad.clone() for n, grad in grads.items()}
         self._channel.barrier(_AWAITED)  # the update may write to the shards
-        return rows
+        return [(number, marks + _floor(read[number])) for number, marks in self._marks(read)]
+
+    def _marks(self, grads: dict[int, Tensor]) -> list[tuple[int, Tensor]]:
+        """A sample sees a small edit of all elements, and folding sees the edit of a few."""
+        samples = [(number, sample(_dense(grad))) for number, grad in grads.items()]
+        return samples + [(n, folded(_dense(grads[n]))) for n in self._in_turn(list(grads))]
+
+    def _in_turn(self, numbers: list[int]) -> list[int]:
+        turns = -(-len(numbers) // _MOST_FOLDED) or 1
+        return numbers[self._steps % turns :: turns]
 
     def _compare_on(
         self, device: torch.device, exact: list[tuple[int, Tensor]], rough: list[tuple[int, Tensor]]
@@ -292,11 +302,6 @@ class ReplicaCheck:
             views = [sample(tensor, key[-1]) for tensor in tensors]
             self._views = key if all(map(Tensor.is_contiguous, tensors)) else None, views
         return self._views[1]
-
-
-def _marks(grads: Iterable[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
-    """Folding sees the edit of a few elements, and a sample sees a small edit of them all."""
-    return [(number, mark(_dense(grad))) for number, grad in grads for mark in (sample, folded)]
 
 
 def _floor(grad: Tensor) -> float:

@@ -1,6 +1,7 @@
 """Tells tensors apart where they lie, without a copy on the host or a wait for the device."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 _CHUNK_WORDS = 1 << 21  # each takes 8 bytes while its chunk is summed
 _ROW_WORDS = 1 << 10
 _WORDS = {1: torch.uint8, 2: torch.int16}  # wider elements are int32s, whose top bit still counts
-_INTEGERS = torch.int64, torch.int32, torch.int16, torch.uint8
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ODD = 0x2545F4914F6CDD1D
 _SAMPLES = 32
 
@@ -73,7 +74,7 @@ def words(tensor: Tensor) -> Tensor:
     flat = tensor.detach().reshape(-1) if tensor.is_contiguous() else _in_memory_order(tensor)
     # With a word to each element, channels_last gives the same sum.
     nbytes = flat.itemsize if tensor.dim() > 3 else flat.nbytes
-    dtype = next(d for d in _INTEGERS if nbytes % d.itemsize == 0)
+    dtype = _INTEGERS[math.gcd(nbytes, 8)]
     if flat.storage_offset() * flat.itemsize % dtype.itemsize or flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
     return flat.view(dtype)
