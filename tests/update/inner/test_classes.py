@@ -118,6 +118,17 @@ def test_classes_that_need_whole_tensors_are_not_cut(cls):
         ShardedOptimizer(cls, mlp(bias=False).parameters(), partition="elements")
 
 
+def test_a_wrapper_that_builds_its_own_optimizer_is_refused():
+    class Masking(torch.optim.Optimizer):
+        param_groups = property(lambda self: self.optimizer.param_groups)
+
+        def __init__(self, params):
+            self.optimizer = torch.optim.AdamW(params)
+
+    with pytest.raises(TypeError, match=r"wraps another optimizer.*Masking\(ShardedAdamW"):
+        ShardedOptimizer(Masking, mlp().parameters())
+
+
 def test_the_probe_does_not_take_a_constant_for_a_count():
     class Projecting(torch.optim.Optimizer):
         def __init__(self, params):

@@ -74,6 +74,11 @@ class InnerClass:
                 f"{self.name} cannot be sharded: it takes the whole model, not its parameters. Use "
                 "it as a plain optimizer under DistributedDataParallel"
             )
+        if isinstance(groups := getattr(cls, "param_groups", None), property) and not groups.fset:
+            raise TypeError(
+                f"{self.name} cannot be sharded: it wraps another optimizer. Shard that one, as in "
+                f"{self.name}(ShardedAdamW(params))"
+            )
 
     @property
     def remakes_state(self) -> bool:
