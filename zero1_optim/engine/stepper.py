@@ -18,7 +18,7 @@ import torch
 from .. import _torch, ddp
 from ..comm.all_gather import Gather
 from ..comm.control import Handshake, Operation
-from ..gradients import backward
+from ..gradients import backward, scratch
 from ..gradients.averager import Averager, Unaveraged
 from ..gradients.stand_in import all_unfetched
 from ..gradients.step_gradients import StepGradients
@@ -114,6 +114,8 @@ class Stepper:
             if _torch.autograd.running_task() != -1:
                 return self._refuse_in_backward()
             edits = self._local.stage(may_deactivate=True)
+            if self._writes_gradients():
+                scratch.detach_products(self._reducer.store)
             handshake, gradients = self._agree(edits)
             if handshake.followers:  # whose rates and weights may lag
                 self._lead(handshake, gradients, edits)
@@ -209,7 +211,7 @@ class Stepper:
         with self._channel.propagating_errors(Operation.STEP.value), torch.no_grad():
             in_use = bool(handshake.flags & _STATE_IN_USE) or handshake.followers
             with self._local.averages.stepping(gather), _torch.autograd.phase("update"):
-                with self._own_rng(), self._local.stepping(edits, in_use):
+                with self._own_rng(), self._lent(gradients), self._local.stepping(edits, in_use):
                     self._update_and_send(gradients, gather, bool(overlap))
             _mark_written(layout, gradients.stepping, self._local.inner_class)
             self._replicas.note_step()
@@ -222,6 +224,16 @@ class Stepper:
         self.steps += 1
         control.steps = max(control.steps, self.steps)
         self._averager.note_step()
+
+    def _writes_gradients(self) -> bool:
+        """Classes that are not torch's get copies."""
+        is_sgd = self._local.inner_class.base is torch.optim.SGD
+        return is_sgd and scratch.is_used_by_sgd(self._layout.params)
+
+    def _lent(self, gradients: StepGradients) -> contextlib.AbstractContextManager[None]:
+        if not self._writes_gradients():
+            return contextlib.nullcontext()
+        return scratch.lent(self._reducer.store, gradients)
 
     def _own_rng(self) -> contextlib.AbstractContextManager[None]:
         inner_class = self._local.inner_class

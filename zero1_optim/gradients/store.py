@@ -2,13 +2,15 @@
 
 The shard changes only when a bucket lands, and no bucket lands before every rank has begun that
 backward pass. Between two passes any rank may therefore read any shard without asking the others
-to take part. Scaling and zeroing are noted in a `Gradient`, and leave the shard alone.
+to take part. Scaling and zeroing are noted in a `Gradient`, and leave the shard alone. The one
+exception, which all ranks make together, is in `scratch`.
 """
 
+import contextlib
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -85,6 +87,7 @@ class GradientStore:
         self._piece_norms: dict[int, Tensor] = {}
         self._owners: dict[tuple[int, ...], Tensor] = {}
         self._norms: dict[torch.device, Tensor] = {}
+        self.is_rewritten = False  # since those were taken
         channel.serve(self.service.name, self.service.serve)
 
     def outlive_optimizer(self, when_unused: Callable[[], None]) -> None:
@@ -174,7 +177,7 @@ class GradientStore:
         """Opens the landed shard to the peers, and shares the norms of all gradients."""
         assert self._channel is not None
         params = self.layout.params
-        self.read, self.normed, self.clipped_at = set(), False, None
+        self.read, self.normed, self.clipped_at, self.is_rewritten = set(), False, None, False
         with self.service.changing():
             self._channel.mark(devices)
         for device in devices:
@@ -188,6 +191,17 @@ class GradientStore:
                 # Unlike index_add_, this adds in the same order on every run.
                 squares.index_put_((self._owners[landed],), norms.square(), accumulate=True)
             self._norms[device] = self._channel.on(device).total(squares).sqrt()
+
+    @contextlib.contextmanager
+    def rewriting(self) -> Iterator[None]:
+        """Peers can read the shard only before and after it. All ranks enter this together."""
+        assert self._channel is not None
+        with self.service.changing():
+            self.is_rewritten = True
+            for gradient in self.alive():
+                gradient.ahead = None
+            yield
+            self._channel.mark(set(self.layout.params.devices))
 
     # Reading.
 
