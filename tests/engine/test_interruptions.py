@@ -225,3 +225,17 @@ def test_the_recipe_when_one_of_two_nodes_restarts(tmp_path):
         for node in [pool.submit(start) for _ in range(2)]:
             done = node.result()
             assert done.returncode == 0 and "resumed at 10" in done.stdout, done.stderr
+
+
+@cpu_only
+@ranks(2)
+def test_a_save_after_ctrl_c_before_a_round_has_started(tmp_path):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    model, optimizer = build()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("zero1_optim.gradients.backward.BackwardPass._announce", interrupt)
+        sum(param.sum() for param in model).backward()
+    save_checkpoint(tmp_path, model, optimizer)
+    assert (tmp_path / "manifest.json").exists()

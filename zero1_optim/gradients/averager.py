@@ -161,6 +161,7 @@ class Averager:
         """The round of a pass that raised, or an empty one if that pass did not get this far."""
         if self.broken is None:
             self.broken = self.open_round(set())
+        if not self.broken.is_started:  # Ctrl-C may come between the opening and the start
             self.broken.start(Schedule())
         return self.broken
 

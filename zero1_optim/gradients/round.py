@@ -93,6 +93,10 @@ class Round:
     def carries(self) -> bool:
         return any(self._carried)
 
+    @property
+    def is_started(self) -> bool:
+        return hasattr(self, "_totals")
+
     def start(self, schedule: Schedule, none_carries: Callable[[], bool] | None = None) -> None:
         """Begins to sum what the ranks carry, unless a handshake shows that it is nothing."""
         self.schedule = schedule
