@@ -93,24 +93,6 @@ def test_under_tensor_parallelism(tmp_path):
     assert (tmp_path / "manifest.json").exists()
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
-def test_the_sum_of_words_follows_each_element_wherever_the_tensor_lies(dtype):
-    def total(tensor):
-        return int((view := checksum_module.words(tensor)).sum(dtype=view.dtype))
-
-    for shape in [(), (0,), (1,), (3, 5), (2, 2, 4)]:
-        count = torch.Size(shape).numel()
-        shifted = torch.arange(1, count + 2).to(dtype)[1:].view(shape)
-        tensor = shifted.clone()
-        assert total(shifted) == total(tensor)
-        for position in range(count):
-            (changed := tensor.clone()).view(-1)[position] += 1
-            assert total(changed) != total(tensor)
-    dense = tensor.permute(2, 0, 1)
-    assert checksum_module.words(dense).data_ptr() == dense.data_ptr()
-    assert total(tensor[:, :, ::2]) == total(tensor[:, :, ::2].contiguous())
-
-
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64, torch.complex128]
 )

@@ -14,6 +14,8 @@ from tests.reference import ADAMW, SGD, Job, batch, compare, generator, mlp, ran
 
 pytestmark = pytest.mark.filterwarnings("error::zero1_optim.NotShardedWarning")
 
+SWAPS = [12, 16], [16, 12]
+
 
 def log(job):
     if rank() == 0:
@@ -77,19 +79,37 @@ def test_small_differences_end_the_sharding():
     def one_bit(job):
         job.module[2].weight.data.view(torch.int32)[11, 12] ^= rank()
 
-    weights = [(edit, "other values") for edit in (one_element, one_sign, one_bit)]
+    def two_swapped(job):
+        job.module[2].weight.data[11, [12, 16]] = job.module[2].weight.data[11, SWAPS[rank()]]
+
+    weights = [(edit, "other values") for edit in (one_element, one_sign, one_bit, two_swapped)]
     for edit, notice in [(numpy_rate, "lr of group 0"), *weights]:
         compare_ranks(lambda job: (train(job, 2), edit(job), train(job, 2)), notice)  # noqa: B023
 
 
-@ranks(2, backend=SIMULATED)
-def test_on_a_device_the_edit_of_one_element_is_an_error_within_two_steps():
-    job = Job(True, mlp, True, {"bucket_cap_mb": 0.002})
-    job.opt = job.optimizer(job.module.parameters(), **SGD())
-    train(job, 3)
-    job.module[2].weight.data[11, 12] *= 1 - 2 * rank()
-    with pytest.raises(RuntimeError, match=r"2\.weight\) was written differently"):
-        train(job, 2)
+def wide():
+    return nn.Sequential(*(nn.Linear(*sizes) for sizes in [(7, 300)] + [(300, 300)] * 5))
+
+
+def flip_a_sign(weight):
+    weight[11, 12] *= 1 - 2 * rank()
+
+
+def swap_two_rows(weight):
+    weight[[12, 16]] = weight[SWAPS[rank()]]
+
+
+@pytest.mark.parametrize("edit", [flip_a_sign, swap_two_rows])
+def test_on_a_device_a_small_edit_is_an_error_within_two_steps(edit):
+    def loop():
+        job = Job(True, wide, True, {"bucket_cap_mb": 0.2})
+        job.opt = job.optimizer(job.module.parameters(), **SGD())
+        train(job, 3)
+        edit(job.module[2].weight.data)
+        with pytest.raises(RuntimeError, match=r"2\.weight\) was written differently"):
+            train(job, 2)
+
+    run(2, loop, backend=SIMULATED)
 
 
 @ranks(2, simulated=True)
@@ -113,20 +133,21 @@ def test_sums_that_cancel_and_other_strides_are_no_difference():
     assert "nothing is sharded" not in job.opt.summary()
 
 
-def wide():
-    return nn.Sequential(nn.Linear(7, 300), nn.Linear(300, 300))
-
-
-def edit_one_element_of_a_gradient(only_there, job, step):
+def edit_one_element_of_a_gradient(plain, when, job, step):
     grad = job.module[1].weight.grad
-    if step == 2 and (rank() or not only_there):
+    if plain == "all" or (plain == "all on one rank" and rank()):
+        nn.utils.clip_grad_value_(job.module.parameters(), 100)
+    if step == when and (rank() or plain == "it"):
         grad[11, 12] += 0.1 * grad.abs().max() * rank()
 
 
-@pytest.mark.parametrize("only_there", [False, True])
-def test_the_edit_of_one_element_of_a_gradient(only_there):
+@pytest.mark.parametrize(
+    ("plain", "when"),
+    [("it", 2), ("it on one rank", 2), ("all", 2), ("all", 3), ("all on one rank", 3)],
+)
+def test_the_edit_of_one_element_of_a_gradient(plain, when):
     def loop(job):
-        train(job, 5, functools.partial(edit_one_element_of_a_gradient, only_there))
+        train(job, 6, functools.partial(edit_one_element_of_a_gradient, plain, when))
 
     def on_a_device():
         job = Job(True, wide, True, {})
@@ -136,6 +157,20 @@ def test_the_edit_of_one_element_of_a_gradient(only_there):
 
     run(2, lambda: bool(compare_ranks(loop, "differs between", model=wide)), backend="gloo")
     run(2, on_a_device, backend=SIMULATED)
+
+
+@cpu_only
+@ranks(2)
+def test_sparse_gradients_that_differ_only_in_their_rows_or_in_size():
+    def loop(job, rows):
+        job.loss = lambda step: job.model(torch.tensor(rows)).sum()
+        with job.no_sync():
+            train(job, 3)
+
+    table = functools.partial(nn.Embedding, 3000, 4, sparse=True)
+    for rows in ([rank()], list(range(1 + 400 * rank()))):
+        plain = SGD(momentum=0, weight_decay=0)
+        compare_ranks(functools.partial(loop, rows=rows), "no_sync", model=table, optimizer=plain)
 
 
 @ranks(2)

@@ -3,13 +3,11 @@
 What the host knows goes into the step's handshake: which gradients exist, the rates, and which
 weights' version counters have moved. A difference there is found before anything is changed, so the
 optimizer can go on as the plain one. Writes through ``.data`` and edits of gradients leave no such
-trace. So each weight, and each gradient that the loop has written, is compared by a sample and by
-sums over all of it. That costs a kernel for each weight in each step. On an accelerator the host
-does not wait for the verdict: a later step finds it in pinned memory, too late for anything but an
-error.
+trace. So each weight is compared by a fingerprint, and each plain gradient within rounding. That
+costs a kernel for each large tensor in each step. On an accelerator the host does not wait for the
+verdict: a later step finds it in pinned memory, too late for anything but an error.
 """
 
-import bisect
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,22 +15,20 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from .. import _torch
 from ..comm.control import Handshake, Operation
 from ..comm.peer_channel import PeerChannel
 from ..comm.transport.native import back_on
 from ..gradients.step_gradients import StepGradients
-from ..layout.checksum import checksums, digest, folded, joined_bytes, sample, words
+from ..layout.checksum import checksums, digest
+from ..layout.folding import Fingerprints, folded, word_grid
 from ..layout.parameters import Parameters
 from ..update.inner.inner_class import InnerClass
 from . import agreement
 
 _BITS = 1 << 16  # a parameter is flagged by its number modulo this
 _PENDING = -1
-_MOST_FOLDED = 8  # gradients in a step. Each takes ten kernels, so more of them take turns
-_KEPT_STEPS = 16  # for which the CPU keeps its views of the samples
 _AWAITED = Operation.STEP.value
 _ALIKE = "load or edit weights alike on every rank"
 
@@ -47,6 +43,9 @@ class Agreed(NamedTuple):
     gradients: int
 
 
+Taken = dict[torch.device, tuple[list[int], Fingerprints]]  # with the parameters' numbers
+
+
 class ReplicaCheck:
     def __init__(self, params: Parameters, channel: PeerChannel, inner_class: InnerClass) -> None:
         self._params, self._channel, self._inner_class = params, channel, inner_class
@@ -56,28 +55,25 @@ class ReplicaCheck:
         self._streams: dict[torch.device, torch.Stream] = {}  # of the last step
         self._started: list[tuple[torch.device, Callable[[], Tensor], Callable[[int], str]]] = []
         self._verdicts: deque[tuple[Tensor, Callable[[int], str]]] = deque()
-        self._unmeasured: set[int] = set()  # the parameters whose sum this step has yet to take
-        self._sums: list[tuple[int, Tensor]] = []
-        # On the CPU, views of the weights are kept, each list with what it is valid for.
-        self._views: tuple[object, list[Tensor]] = None, []
-        self._words: tuple[object, list[Tensor]] = None, []
+        self._unmeasured: set[int] = set()  # the weights that this step has yet to take in
+        self._taken: Taken = {}
+        self._grids: tuple[object, list[Tensor]] = None, []  # CPU views, with what they are of
 
     def measure(self, numbers: Iterable[int]) -> None:
         """Before some parameters are updated. All but the first hide behind the all-gather."""
         if due := sorted(self._unmeasured.intersection(numbers)):
             self._unmeasured.difference_update(due)
-            self._sums += self._weight_sums(due)
+            self._take(zip(due, self._weight_grids(due)), self._taken)
 
     def note_step(self) -> None:
-        sums, self._sums, self._unmeasured = self._sums, [], set()
-        for device in dict.fromkeys(self._params.devices) if sums else ():
-            if here := [pair for pair in sums if self._params.devices[pair[0]] == device]:
-                self._started.append((device, *self._compare_on(device, here, [])))
+        taken, self._taken, self._unmeasured = self._taken, {}, set()
+        for device in taken:
+            self._started.append((device, *self._compare_on(device, taken, [])))
         self._versions = list(map(_torch.memory.version, self._params.tensors))
         self._steps += 1
 
     def forget_views(self) -> None:
-        self._views = self._words = None, []
+        self._grids = None, []
 
     def collect(self) -> None:
         """Sends the last step's verdicts to the host. Sooner, they would wait for an all-gather."""
@@ -112,10 +108,9 @@ class ReplicaCheck:
         edits.append([sum(isinstance(factor, Tensor) for factor in distinct.values())])
         weights = 0
         if params.on_cpu:
-            weights = digest(
-                _raw([values for _, values in self._weight_marks(gradients.stepping, True)])
-            )
-            edits.append([digest(_raw([marks for _, marks in self._marks(gradients.wholes)]))])
+            weights = _digest_of(self._take_weights(gradients.stepping))
+            plain = [(n, t) for n, grad in gradients.wholes.items() for t in _contents(grad)]
+            edits.append([_digest_of(self._take(((n, word_grid(t)) for n, t in plain), {}))])
         groups = agreement.show_hyperparameters(params, self._inner_class)
         present, rates = bytes(gradients.stepping), [sorted(group.items()) for group in groups]
         return Agreed(*map(digest, (present, rates, written, weights, edits))), written
@@ -168,19 +163,18 @@ class ReplicaCheck:
         )
 
     def _compare(self, gradients: StepGradients, agreed: Agreed, wait: bool) -> str | None:
-        """Compares the gradients within rounding, and on an accelerator the weights' samples."""
+        """Compares the gradients within rounding, and on an accelerator the weights."""
         params, found = self._params, None
         rows = self._rows(gradients, by_norm=wait or not agreed.gradients, alike=agreed.gradients)
         stepping = [] if wait or params.on_cpu else gradients.stepping
         waits = wait or params.on_cpu or not self._steps
-        weights = self._weight_marks(stepping, with_sums=waits)
+        taken = self._take_weights(stepping) if waits and stepping else {}
         if not waits:
             self._unmeasured = set(itertools.compress(itertools.count(), stepping))
         for device in dict.fromkeys(params.devices):
-            exact = [pair for pair in weights if params.devices[pair[0]] == device]
             rough = [pair for pair in rows if params.devices[pair[0]] == device]
-            if exact or rough:
-                judge, describe = self._compare_on(device, exact, rough)
+            if device in taken or rough:
+                judge, describe = self._compare_on(device, taken, rough)
                 if not waits:
                     self._started.append((device, judge, describe))
                 elif position := int(judge()):
@@ -191,15 +185,17 @@ class ReplicaCheck:
     def _rows(
         self, gradients: StepGradients, by_norm: bool, alike: int
     ) -> list[tuple[int, Tensor]]:
-        """A few numbers for each gradient. ``alike`` says that all ranks have the same whole."""
+        """What to compare within rounding. ``alike`` says that the same gradients are plain."""
         params = self._params
-        rows = self._marks(gradients.wholes) if alike else self._marks_of_any_whole(gradients)
         if alike:
+            rows = list(gradients.wholes.items())
             factors = {id(f): (n, f) for n, f in gradients.factors.items() if isinstance(f, Tensor)}
             rows += factors.values()
+        else:
+            rows = self._plain_anywhere(gradients)
         if by_norm:
             numbers = list(itertools.compress(itertools.count(), gradients.stepping))
-            grads = [_dense(params.locals[number].grad) for number in numbers]
+            grads = [_contents(params.locals[number].grad)[0] for number in numbers]
             for number, grad in zip(numbers, grads):
                 wide = torch.promote_types(grad.dtype, torch.float64)
                 rows.append((number, torch.linalg.vector_norm(grad, dtype=wide) + _floor(grad)))
@@ -208,42 +204,30 @@ class ReplicaCheck:
                 rows += [(number, rate)] * (rate.device == params.devices[number])
         return rows
 
-    def _marks_of_any_whole(self, gradients: StepGradients) -> list[tuple[int, Tensor]]:
-        """What one rank has made whole it may have edited, so the others read that too."""
-        params = self._params
+    def _plain_anywhere(self, gradients: StepGradients) -> list[tuple[int, Tensor]]:
+        """What one rank has made plain it may have edited, so the others read that too."""
+        params, rows = self._params, []
         mine = (number in gradients.wholes for number in range(len(params)))
-        numbers = itertools.compress(itertools.count(), self._channel.anywhere(mine, _AWAITED))
-        grads = {n: _dense(params.locals[n].grad) for n in self._in_turn(list(numbers))}
-        read = {n: grad if n in gradients.wholes else grad.clone() for n, grad in grads.items()}
+        for number in itertools.compress(itertools.count(), self._channel.anywhere(mine, _AWAITED)):
+            grad = params.locals[number].grad
+            assert grad is not None
+            grad = gradients.wholes[number] if number in gradients.wholes else grad.clone()
+            rows.append((number, folded([grad]) + _floor(grad)))
         self._channel.barrier(_AWAITED)  # the update may write to the shards
-        return [(number, marks + _floor(read[number])) for number, marks in self._marks(read)]
-
-    def _marks(self, grads: dict[int, Tensor]) -> list[tuple[int, Tensor]]:
-        """A sample sees a small edit of all elements, and folding sees the edit of a few."""
-        samples = [(number, sample(_dense(grad))) for number, grad in grads.items()]
-        return samples + [(n, folded(_dense(grads[n]))) for n in self._in_turn(list(grads))]
-
-    def _in_turn(self, numbers: list[int]) -> list[int]:
-        turns = -(-len(numbers) // _MOST_FOLDED) or 1
-        return numbers[self._steps % turns :: turns]
+        return rows
 
     def _compare_on(
-        self, device: torch.device, exact: list[tuple[int, Tensor]], rough: list[tuple[int, Tensor]]
+        self, device: torch.device, taken: Taken, rough: list[tuple[int, Tensor]]
     ) -> tuple[Callable[[], Tensor], Callable[[int], str]]:
         """What gives 1 + the first position that differs, or 0, and what describes a position."""
         params = self._params
         if device.type != "cpu":
             self._streams[device] = torch.accelerator.current_stream(device)
-        exact = sorted(exact, key=lambda pair: str(pair[1].dtype))
-        ends = list(itertools.accumulate(values.nbytes for _, values in exact))
-        count, blocks = (
-            ends[-1] if ends else 0,
-            [joined_bytes([v for _, v in exact], device).float()],
-        )
-        rows = [values.detach().real.reshape(-1).float() for _, values in rough]
-        table = pad_sequence(rows, batch_first=True) if rows else blocks[0].new_empty(0, 0)
-        # The last counts the ranks.
-        mine, shape = torch.cat([*blocks, table.view(-1), blocks[0].new_ones(1)]), table.shape
+        ranks = torch.ones(1, dtype=torch.float32, device=device)
+        weights, fingerprints = taken.get(device, ([], None))
+        exact = fingerprints.result().view(torch.uint8).float() if fingerprints else ranks[:0]
+        table = folded([values for _, values in rough]) if rough else ranks[:0]
+        mine, count, shape = torch.cat([exact, table.view(-1), ranks]), len(exact), table.shape
         summed = self._channel.on(device).start_total(mine.clone())
         dtypes = {params.dtypes[number] for number, _ in rough}
         coarse = max([1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
@@ -259,11 +243,11 @@ class ReplicaCheck:
                 differing.append(gaps[count:-1].view(shape).amax(1) > rounding * scales)
             return torch.cat(differing).byte().argmax()
 
-        weights, others = [number for number, _ in exact], [number for number, _ in rough]
+        others = [number for number, _ in rough]
 
         def describe(position: int) -> str:
             if position < count:
-                label = params.label(weights[bisect.bisect_right(ends, position)])
+                label = params.label(weights[position // torch.int64.itemsize])
                 return f"{label} was written differently on different ranks; {_ALIKE}"
             return (
                 f"the gradient or the rate of {params.label(others[position - count])} differs "
@@ -273,35 +257,34 @@ class ReplicaCheck:
 
         return judge, describe
 
-    def _weight_marks(self, stepping: list[bool], with_sums: bool) -> list[tuple[int, Tensor]]:
-        """A sum notices the edit of one bit, and a sample a change of the order."""
+    def _take_weights(self, stepping: list[bool]) -> Taken:
         numbers = list(itertools.compress(itertools.count(), stepping))
-        marks = list(zip(numbers, self._weight_samples(stepping)))
-        return marks + self._weight_sums(numbers) if with_sums else marks
+        return self._take(zip(numbers, self._weight_grids(numbers)), {})
 
-    def _weight_sums(self, numbers: list[int]) -> list[tuple[int, Tensor]]:
-        params = self._params
-        if params.on_cpu and self._words[0] == (params.addresses, numbers):
-            views = self._words[1]
-        else:
-            tensors = [params.locals[number].data for number in numbers]
-            views = list(map(words, tensors))
-            if params.on_cpu and all(map(_torch.memory.share_memory, views, tensors)):
-                self._words = (params.addresses, numbers), views
-        return [(n, view.sum(0, True, dtype=view.dtype)) for n, view in zip(numbers, views)]
+    def _take(self, grids: Iterable[tuple[int, Tensor]], taken: Taken) -> Taken:
+        devices = self._params.devices
+        pairs = (pair for pair in grids if pair[1].numel())
+        for device, run in itertools.groupby(pairs, lambda pair: devices[pair[0]]):
+            known, fingerprints = taken.setdefault(device, ([], Fingerprints()))
+            numbers, here = zip(*run)
+            known += numbers
+            fingerprints.add(here)
+        return taken
 
-    def _weight_samples(self, stepping: list[bool]) -> list[Tensor]:
-        """Their places move, so that a habit of writing a few elements is found in time."""
+    def _weight_grids(self, numbers: list[int]) -> list[Tensor]:
         params = self._params
-        chosen = itertools.compress(params.locals, stepping)
-        if not params.on_cpu:  # kept views would pin its memory after the model has been moved
-            return [sample(param, self._steps) for param in chosen]
-        key = params.addresses, stepping, self._steps // _KEPT_STEPS
-        if self._views[0] != key:
-            tensors = [param.data for param in chosen]
-            views = [sample(tensor, key[-1]) for tensor in tensors]
-            self._views = key if all(map(Tensor.is_contiguous, tensors)) else None, views
-        return self._views[1]
+        if params.on_cpu and self._grids[0] == (params.addresses, numbers):
+            return self._grids[1]
+        tensors = [params.locals[number].data for number in numbers]
+        grids = list(map(word_grid, tensors))
+        # Kept views would pin an accelerator's memory after the model has been moved.
+        if params.on_cpu and all(map(_torch.memory.share_memory, grids, tensors)):
+            self._grids = (params.addresses, numbers), grids
+        return grids
+
+
+def _digest_of(taken: Taken) -> int:
+    return digest([fingerprints.result().tolist() for _, fingerprints in taken.values()])
 
 
 def _floor(grad: Tensor) -> float:
@@ -310,10 +293,6 @@ def _floor(grad: Tensor) -> float:
     return 1e3 * grad.numel() ** 0.5 * max(info.tiny * info.eps, 1e-19)
 
 
-def _dense(grad: Tensor | None) -> Tensor:
+def _contents(grad: Tensor | None) -> list[Tensor]:
     assert grad is not None
-    return grad.coalesce().values() if grad.is_sparse else grad
-
-
-def _raw(samples: list[Tensor]) -> bytes:
-    return joined_bytes(samples, torch.device("cpu")).numpy().tobytes()
+    return [(whole := grad.coalesce()).values(), whole.indices()] if grad.is_sparse else [grad]

@@ -1,7 +1,6 @@
 """Tells tensors apart where they lie, without a copy on the host or a wait for the device."""
 
 import hashlib
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +11,6 @@ from torch import Tensor
 _CHUNK_WORDS = 1 << 21  # each takes 8 bytes while its chunk is summed
 _ROW_WORDS = 1 << 10
 _WORDS = {1: torch.uint8, 2: torch.int16}  # wider elements are int32s, whose top bit still counts
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ODD = 0x2545F4914F6CDD1D
 _SAMPLES = 32
 
@@ -54,50 +52,13 @@ def checksums(tensors: list[Tensor]) -> list[int]:
     return [0 if total is None else int(total) for total in started]
 
 
-def sample(tensor: Tensor, turn: int = 0) -> Tensor:
+def sample(tensor: Tensor) -> Tensor:
     """Some dozens of elements, evenly spread. It is a view if the tensor is contiguous."""
     numel = tensor.numel()
     stride = numel // _SAMPLES | 1  # odd, or all would lie in one column
-    start = turn * _ODD % stride
     if tensor.is_contiguous():
-        count = -((start - numel) // stride)
-        return tensor.as_strided((count,), (stride,), tensor.storage_offset() + start)
-    return tensor.take(torch.arange(start, numel, stride, device=tensor.device))
-
-
-def words(tensor: Tensor) -> Tensor:
-    """Its bits as the widest integers that fit. It is a view, unless the memory is unusual.
-
-    Their sum in that dtype wraps around, and so is exact in any order and on any device. It costs
-    one read of the tensor, where `checksum` takes several to follow positions too.
-    """
-    flat = tensor.detach().reshape(-1) if tensor.is_contiguous() else _in_memory_order(tensor)
-    # With a word to each element, channels_last gives the same sum.
-    nbytes = flat.itemsize if tensor.dim() > 3 else flat.nbytes
-    dtype = _INTEGERS[math.gcd(nbytes, 8)]
-    if flat.storage_offset() * flat.itemsize % dtype.itemsize or flat.stride() != (1,):
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(dtype)
-
-
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(order).reshape(-1)
-
-
-def folded(tensor: Tensor) -> Tensor:
-    """Some sums that take in every element. Unlike a checksum, they tolerate rounding.
-
-    Terms may cancel, so the last value gives the scale of that rounding: the largest norm of one
-    sum's terms.
-    """
-    count = 1021 if tensor.numel() >> 20 else 31  # primes, or a column would fall into one sum
-    flat, wide = tensor.reshape(-1), torch.promote_types(tensor.dtype, torch.float32)
-    rows, rest = flat.tensor_split([len(flat) - len(flat) % count])
-    sums = (rows := rows.view(-1, count)).sum(0, dtype=wide)
-    sums[: len(rest)] += rest
-    norms = torch.cat([torch.linalg.vector_norm(rows, dim=0, dtype=wide), rest.abs()])
-    return torch.cat([sums, norms.amax(0, keepdim=True)])
+        return tensor.as_strided((-(-numel // stride),), (stride,))
+    return tensor.take(torch.arange(0, numel, stride, device=tensor.device))
 
 
 def joined_bytes(flat: list[Tensor], device: torch.device) -> Tensor:
