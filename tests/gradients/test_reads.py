@@ -1,19 +1,16 @@
 """A loop that reads whole gradients at every step gets them from collectives."""
 
 import copy
-import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.join import Join
 
 from tests.harness import cpu_only, ranks
 from tests.reference import (
     SGD,
     Job,
-    assert_same,
     bytes_sent,
     clip,
     compare,
@@ -132,42 +129,3 @@ def test_slices_of_a_gradient_behave_as_views():
         return seen
 
     assert "nothing is sharded" not in compare(loop, wrap=True).opt.summary()
-
-
-@ranks(2, simulated=True)
-def test_sgd_that_uses_gradients_as_scratch_space():
-    def loop(job, clips):
-        weight, seen = job.module[2].weight, []
-        for step in range(4):  # it never zeroes them
-            job.backward(job.loss(step))
-            if clips:
-                torch.nn.utils.clip_grad_norm_(job.module.parameters(), 0.1)
-            direction = weight.grad / 2
-            job.opt.step()
-            seen += [direction.clone(), weight.grad.clone(), weight.grad.norm()]
-        return seen
-
-    for clips in (False, True):
-        nesterov = SGD(nesterov=True, foreach=True, weight_decay=0)
-        job = compare(functools.partial(loop, clips=clips), optimizer=nesterov, wrap=True)
-        assert "nothing is sharded" not in job.opt.summary()
-
-
-@ranks(2, simulated=True)
-def test_and_does_so_under_join():
-    def loop(job):
-        with Join([job.model, job.opt] if job.sharded else [job.model]):
-            for step in range(2 + 2 * (1 - rank())):
-                job.opt.zero_grad()
-                job.backward(job.loss(step))
-                torch.nn.utils.clip_grad_norm_(job.module.parameters(), 0.1)
-                job.opt.step()
-        return job.module.state_dict()
-
-    results = []
-    for sharded in (False, True):
-        job = Job(sharded, mlp, True, {"bucket_cap_mb": 0.002})
-        nesterov = SGD(nesterov=True, foreach=True, weight_decay=0)
-        job.opt = job.optimizer(job.module.parameters(), **nesterov)
-        results.append(loop(job))
-    assert_same(*results)

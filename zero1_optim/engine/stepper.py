@@ -20,6 +20,7 @@ from ..comm.all_gather import Gather
 from ..comm.control import Handshake, Operation
 from ..gradients import backward, scratch
 from ..gradients.averager import Averager, Unaveraged
+from ..gradients.leftovers import Leftovers
 from ..gradients.stand_in import all_unfetched
 from ..gradients.step_gradients import StepGradients
 from ..layout.parameters import Layout
@@ -46,6 +47,7 @@ def step_alone(local: LocalState) -> None:
     layout, updater, edits = local.layout, local.updater, local.stage(may_deactivate=True)
     assert updater is not None
     gradients = StepGradients(layout, None).take([p.grad for p in layout.params.locals])
+    leftovers = Leftovers(layout, gradients, None) if _may_write_gradients(local) else None
     gather = Gather(layout, math.inf)
     with local.stepping(edits, local.view.active):
         updater.begin(gradients, gather)
@@ -54,8 +56,15 @@ def step_alone(local: LocalState) -> None:
             pass
         updater.end()
         gather.finish_all()
+    if leftovers is not None:
+        leftovers.finish_alone()
     _mark_written(layout, gradients.stepping, updater.inner_class)
     local.end_step(local.view.active)
+
+
+def _may_write_gradients(local: LocalState) -> bool:
+    base = local.inner_class.base
+    return base is None or (base is torch.optim.SGD and scratch.is_used_by_sgd(local.layout.params))
 
 
 def _waves(layout: Layout, order: Sequence[int], stepping: list[bool]) -> Iterator[list[Bucket]]:
@@ -104,6 +113,7 @@ class Stepper:
         self._averager, self._local, self._overlap = averager, local, overlap
         self._reducer, self._channel, self._layout = reducer, reducer.channel, reducer.store.layout
         self._replicas = ReplicaCheck(self._layout.params, self._channel, local.inner_class)
+        self._scratch = scratch.Scratch(reducer)
         overlap.lay_out(self._layout.params)
 
     def step(self) -> str | None:
@@ -114,8 +124,8 @@ class Stepper:
             if _torch.autograd.running_task() != -1:
                 return self._refuse_in_backward()
             edits = self._local.stage(may_deactivate=True)
-            if self._writes_gradients():
-                scratch.detach_products(self._reducer.store)
+            if _may_write_gradients(self._local):
+                self._scratch.detach_products()
             handshake, gradients = self._agree(edits)
             if handshake.followers:  # whose rates and weights may lag
                 self._lead(handshake, gradients, edits)
@@ -211,8 +221,9 @@ class Stepper:
         with self._channel.propagating_errors(Operation.STEP.value), torch.no_grad():
             in_use = bool(handshake.flags & _STATE_IN_USE) or handshake.followers
             with self._local.averages.stepping(gather), _torch.autograd.phase("update"):
-                with self._own_rng(), self._lent(gradients), self._local.stepping(edits, in_use):
-                    self._update_and_send(gradients, gather, bool(overlap))
+                with self._lent(handshake, gradients), self._own_rng():
+                    with self._local.stepping(edits, in_use):
+                        self._update_and_send(gradients, gather, bool(overlap))
             _mark_written(layout, gradients.stepping, self._local.inner_class)
             self._replicas.note_step()
             if overlap:
@@ -225,15 +236,12 @@ class Stepper:
         control.steps = max(control.steps, self.steps)
         self._averager.note_step()
 
-    def _writes_gradients(self) -> bool:
-        """Classes that are not torch's get copies."""
-        is_sgd = self._local.inner_class.base is torch.optim.SGD
-        return is_sgd and scratch.is_used_by_sgd(self._layout.params)
-
-    def _lent(self, gradients: StepGradients) -> contextlib.AbstractContextManager[None]:
-        if not self._writes_gradients():
+    def _lent(
+        self, handshake: Handshake, gradients: StepGradients
+    ) -> contextlib.AbstractContextManager[None]:
+        if not _may_write_gradients(self._local):
             return contextlib.nullcontext()
-        return scratch.lent(self._reducer.store, gradients)
+        return self._scratch.lent(gradients, some_plain=bool(handshake.flags & _WHOLE))
 
     def _own_rng(self) -> contextlib.AbstractContextManager[None]:
         inner_class = self._local.inner_class

@@ -1,27 +1,34 @@
-"""A step that uses the gradients as scratch space, as ``_multi_tensor_sgd`` does for Nesterov.
+"""Leaves in ``p.grad`` what the optimizer's class has done to the gradients in a step.
 
-See torch/optim/sgd.py. Under DDP the loop then finds that in ``p.grad``, and a pass adds to it if
-nothing is zeroed. So the class is lent the shard itself, with any pending factor applied in place.
-That costs one more pass over the shard, and a norm that is taken after the step has to fetch.
+Many classes use them as scratch space, as ``_multi_tensor_sgd`` does for Nesterov, and some set
+them to None. Under DDP the loop then finds that in ``p.grad``, and the next pass adds to it if
+nothing is zeroed. No experiment can rule out such a write, so it is expected of any class that is
+not torch's.
+
+What the class leaves goes back into the shard, whose norms are shared anew. That costs two passes
+over the shard, and no wait for the device. But a plain gradient cannot be mended when it is read.
+So if any rank has one, the hosts wait to see whether it has changed, and if so all-gather it.
+A tensor that the class assigns to ``p.grad`` is all-gathered too, and is plain.
 """
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
-import torch
 from torch import Tensor
 
-from .. import _torch
+from ..comm.control import Operation
 from ..layout.parameters import Parameters
+from .leftovers import Leftovers
+from .prefetch import Prefetcher, all_gather
+from .reducer import Reducer
 from .stand_in import all_unfetched
 from .step_gradients import StepGradients
-from .store import GradientStore
+from .store import Gradient
 
 
 def is_used_by_sgd(params: Parameters) -> bool:
-    """Weight decay and ``maximize`` make it work on copies."""
+    """Weight decay and ``maximize`` make it work on copies. torch's other classes always do."""
     return any(
         group.get("nesterov")
         and not (group.get("weight_decay") or group.get("maximize") or group.get("fused"))
@@ -30,33 +37,75 @@ def is_used_by_sgd(params: Parameters) -> bool:
     )
 
 
-def detach_products(store: GradientStore) -> None:
-    """Before the step's handshake. What the loop has kept of ``p.grad / 2`` needs the old shard."""
-    current = all_unfetched(param.grad for param in store.layout.params.locals)
-    for param, spare in list(store.spares.items()):
-        if spare.gradient is not current[param]:
-            del store.spares[param]
-    store.fetch(g for g in store.alive() if g is not current[g.param] and not g.unfinished)
+class Scratch:
+    def __init__(self, reducer: Reducer) -> None:
+        self._store, self._channel = reducer.store, reducer.channel
+        self._layout = reducer.store.layout
+        self._prefetcher = Prefetcher()  # for a loop that reads gradients after each step
 
+    def detach_products(self) -> None:
+        """Before the handshake. What the loop has kept of ``p.grad / 2`` needs the old shard."""
+        store, current = self._store, self._current()
+        for param, spare in list(store.spares.items()):
+            if spare.gradient is not current.get(param):
+                del store.spares[param]
+        store.fetch(g for g in store.alive() if g is not current.get(g.param) and not g.unfinished)
 
-@contextlib.contextmanager
-def lent(store: GradientStore, gradients: StepGradients) -> Iterator[None]:
-    """Around the update. Afterwards the shard times the factor is what the class has left."""
-    parts: dict[int, list[Tensor]] = defaultdict(list)  # by their factor's id()
-    factors: dict[int, Any] = {}
-    for param, factor in gradients.factors.items():
-        if isinstance(factor, Tensor) or factor not in (None, 1):
-            factors[id(factor)], gradients.factors[param] = factor, 1
-            parts[id(factor)] += [store.parts[param]] if param in store.parts else []
-    scaled = [(parts[key], factor) for key, factor in factors.items() if parts[key]]
-    with store.rewriting():
-        for tensors, factor in scaled:
-            _torch.kernels.foreach_mul_(tensors, _like(factor, tensors[0]))
-        yield
-        for tensors, factor in scaled:
-            _torch.kernels.foreach_div_(tensors, _like(factor + (factor == 0), tensors[0]))
+    @contextlib.contextmanager
+    def lent(self, gradients: StepGradients, some_plain: bool) -> Iterator[None]:
+        """Around the update. All ranks enter this together."""
+        store, read = self._store, self._store.read_after_step
+        leftovers, current = Leftovers(self._layout, gradients, store), self._current()
+        plain = set(gradients.wholes)
+        with store.rewriting():
+            yield
+            for param, gradient in current.items():
+                if leftovers.had[param]:  # the class got it with its factor applied
+                    gradient.factor, gradient.zero = 1.0, False
+        written = leftovers.written() if some_plain else ()
+        mine = plain, written, leftovers.assigned, leftovers.dropped, read
+        plain, written, assigned, dropped, read = self._united(*mine)
+        expected = {param for param in self._prefetcher.expect(read) if leftovers.had[param]}
+        self._prefetcher.note_step()
+        for param, whole in self._gathered(plain & written | expected, leftovers.old_part):
+            if param in current:
+                current[param].ahead = whole
+                store.spares.pop(param, None)  # it would keep the whole gradient alive
+            elif not self._channel.following:
+                leftovers.write(param, whole)
+        for param, whole in self._gathered(assigned - dropped, leftovers.new_part):
+            leftovers.assign(param, whole)
+        for param in dropped:
+            self._layout.params.locals[param].grad = None
 
+    def _current(self) -> dict[int, Gradient]:
+        """Those in ``p.grad`` that stand for the shard."""
+        found = enumerate(all_unfetched(param.grad for param in self._layout.params.locals))
+        return {param: g for param, g in found if g and g.store is self._store and g.param == param}
 
-def _like(factor: Any, tensor: Tensor) -> Any:
-    wide = torch.promote_types(tensor.dtype.to_real(), torch.float32)
-    return factor.to(wide) if isinstance(factor, Tensor) else factor
+    def _united(self, *sets: Iterable[int]) -> list[set[int]]:
+        """The union of each over the ranks."""
+        count = len(self._layout.params)
+        flags = bytearray(count * len(sets))
+        for index, params in enumerate(sets):
+            for param in params:
+                flags[index * count + param] = 1
+        shared = self._channel.bitwise_or(bytes(flags), Operation.STEP.value)
+        return [
+            set(itertools.compress(range(count), shared[index * count :]))
+            for index in range(len(sets))
+        ]
+
+    def _gathered(
+        self, wanted: set[int], part: Callable[[int], Tensor]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """A bucket's worth at a time, as most are copied and freed."""
+        layout = self._layout
+
+        def first_bucket(param: int) -> list[int]:
+            return [bucket.number for bucket, _ in layout.plan.spans[param][:1]]
+
+        for _, found in itertools.groupby(sorted(sorted(wanted), key=first_bucket), first_bucket):
+            params = list(found)
+            parts = {param: part(param) for param in params if layout.parts.get(param)}
+            yield from all_gather(layout, self._channel, parts, params).items()

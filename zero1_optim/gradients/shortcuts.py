@@ -74,9 +74,6 @@ def _norms(gradients: Sequence[Gradient], dtypes: Sequence[torch.dtype]) -> list
         if gradient.zero:
             norms.append(torch.zeros((), dtype=dtype.to_real(), device=device))
             continue
-        if store.is_rewritten:
-            norms.append(torch.linalg.vector_norm(*store.values([gradient])).to(dtype.to_real()))
-            continue
         key = store, device, dtype, id(gradient.factor)
         if key not in tables:
             factor: Any = gradient.factor

@@ -1,5 +1,6 @@
 """The gradients as a step reads them, piece by piece."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from ..layout.plan import Piece
 from .stand_in import all_unfetched, plain
 from .store import GradientStore
 
+# The arguments of `StepGradients.piece`, what the class got, and what it has left in ``p.grad``.
+Loan = tuple[Piece, bool, Tensor | None, Tensor | None]
+
 
 class StepGradients:
     """For each parameter: nothing, a plain tensor, or the shard and a factor still to apply."""
@@ -21,6 +25,7 @@ class StepGradients:
         self.factors: dict[int, Any] = {}  # None for a gradient that has been zeroed
         self.wholes: dict[int, Tensor] = {}
         self.parts: dict[int, Tensor] = {}  # under Join, sent by a rank that has the whole
+        self.take_back: Callable[[list[Loan]], None] | None = None  # if the class may write them
 
     def take(self, grads: list[Tensor | None]) -> "StepGradients":
         self.stepping = [grad is not None for grad in grads]
@@ -39,11 +44,7 @@ class StepGradients:
         return {
             "stepping": self.stepping,
             "factors": {p: factor for p, factor in self.factors.items() if p in theirs},
-            "parts": {
-                param: torch.cat([self.piece(piece, False)[0] for piece in theirs[param]])
-                for param in needed
-                if param not in sparse
-            },
+            "parts": {param: self.part(theirs[param]) for param in needed if param not in sparse},
             "sparse": sparse,
         }
 
@@ -75,6 +76,10 @@ class StepGradients:
             grad = part.narrow(0, piece.part_offset, piece.stop - piece.start)
         factor = self.factors.get(param, 1)
         return (torch.zeros_like(grad), 1) if factor is None else (grad, factor)
+
+    def part(self, pieces: Sequence[Piece]) -> Tensor:
+        """Some pieces of a plain gradient, end to end."""
+        return torch.cat([self.piece(piece, False)[0] for piece in pieces])
 
     def joined(self, pieces: list[Piece]) -> tuple[Tensor, Any]:
         """The gradients of neighbouring pieces on the CPU, end to end."""

@@ -7,6 +7,7 @@ exception, which all ranks make together, is in `scratch`.
 """
 
 import contextlib
+import functools
 import math
 import weakref
 from collections import defaultdict
@@ -69,6 +70,8 @@ class GradientStore:
         self.issued: list[weakref.ref[Gradient]] = []
         self.spares: dict[int, Any] = {}  # stand-ins that the next round may use again
         self.read: set[int] = set()  # the parameters whose data was needed since the last round
+        self.read_after_step: set[int] = set()  # in its place, once a step has rewritten the shard
+        self._reads = self.read
         self.in_ddps_place = False  # else the loop may believe that its gradients are local
         self.normed = False  # whether the loop has asked for a norm since the last round
         self.clipped_at: int | None = None  # the count of its collectives when it then scaled
@@ -86,8 +89,7 @@ class GradientStore:
                 self._pieces[bucket.number] += [p for p in mine if p.bucket == bucket.number]
         self._piece_norms: dict[int, Tensor] = {}
         self._owners: dict[tuple[int, ...], Tensor] = {}
-        self._norms: dict[torch.device, Tensor] = {}
-        self.is_rewritten = False  # since those were taken
+        self._norms: dict[torch.device, Callable[[], Tensor]] = {}  # each awaits its all-reduce
         channel.serve(self.service.name, self.service.serve)
 
     def outlive_optimizer(self, when_unused: Callable[[], None]) -> None:
@@ -176,38 +178,49 @@ class GradientStore:
     def measure(self, devices: Iterable[torch.device]) -> None:
         """Opens the landed shard to the peers, and shares the norms of all gradients."""
         assert self._channel is not None
-        params = self.layout.params
-        self.read, self.normed, self.clipped_at, self.is_rewritten = set(), False, None, False
+        self._reads = self.read = set()
+        self.normed, self.clipped_at = False, None
         with self.service.changing():
             self._channel.mark(devices)
         for device in devices:
-            landed = tuple(n for n, v in sorted(self._piece_norms.items()) if v.device == device)
-            squares = torch.zeros(len(params), dtype=torch.float64, device=device)
-            if landed and self._channel.topology.is_original:
-                if landed not in self._owners:
-                    owners = [piece.param for n in landed for piece in self._pieces[n]]
-                    self._owners[landed] = torch.tensor(owners, device=device)
-                norms = torch.cat([self._piece_norms[number] for number in landed])
-                # Unlike index_add_, this adds in the same order on every run.
-                squares.index_put_((self._owners[landed],), norms.square(), accumulate=True)
-            self._norms[device] = self._channel.on(device).total(squares).sqrt()
+            self._share_norms(device)
+            self.norms(device)
 
     @contextlib.contextmanager
     def rewriting(self) -> Iterator[None]:
         """Peers can read the shard only before and after it. All ranks enter this together."""
         assert self._channel is not None
+        self._reads = self.read_after_step = set()
         with self.service.changing():
-            self.is_rewritten = True
             for gradient in self.alive():
                 gradient.ahead = None
             yield
-            self._channel.mark(set(self.layout.params.devices))
+            self._channel.mark(self._norms)
+        self._piece_norms = {number: _norms(self._views[number]) for number in self._piece_norms}
+        for device in self._norms:
+            self._share_norms(device)
+
+    def _share_norms(self, device: torch.device) -> None:
+        assert self._channel is not None
+        if device in self._norms:
+            self.norms(device)  # no transfer is left unfinished
+        landed = tuple(n for n, v in sorted(self._piece_norms.items()) if v.device == device)
+        squares = torch.zeros(len(self.layout.params), dtype=torch.float64, device=device)
+        if landed and self._channel.topology.is_original:
+            if landed not in self._owners:
+                owners = [piece.param for n in landed for piece in self._pieces[n]]
+                self._owners[landed] = torch.tensor(owners, device=device)
+            norms = torch.cat([self._piece_norms[number] for number in landed])
+            # Unlike index_add_, this adds in the same order on every run.
+            squares.index_put_((self._owners[landed],), norms.square(), accumulate=True)
+        total = self._channel.on(device).start_total(squares)
+        self._norms[device] = functools.cache(lambda: total().sqrt())
 
     # Reading.
 
     def norms(self, device: torch.device) -> Tensor:
         """The L2 norm of each parameter's gradient, in float64 and before any factor."""
-        return self._norms[device]
+        return self._norms[device]()
 
     def alive(self) -> list[Gradient]:
         """The gradients still in someone's hands that depend on the shard."""
@@ -239,7 +252,7 @@ class GradientStore:
                 self.spares.pop(gradient.param, None)  # it would keep the whole gradient alive
                 if gradient.zero:
                     continue
-                self.read.add(gradient.param)
+                self._reads.add(gradient.param)
                 if gradient.ahead is not None:
                     continue
                 batch.append(gradient)

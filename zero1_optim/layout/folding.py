@@ -7,13 +7,13 @@ So any element that changes or moves is noticed, unless it moves by a multiple o
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _torch
+from .batches import copy_all
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FOR_WORDS = 8111, 8117, 8123, 8147, 8161, 8167, 8171, 8179, 8191, 8209, 8219, 8221, 8231, 8233
@@ -70,16 +70,15 @@ def folded(tensors: list[Tensor]) -> Tensor:
     widest = max(1, *(tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors))
     shape = len(tensors), min(widest, 2 * _FOR_VALUES[-1])
     table = torch.zeros(shape, dtype=torch.float32, device=tensors[0].device)
-    small: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    small = []
     for row, tensor in zip(table.unbind(), tensors):
         flat = tensor.detach().to_dense().resolve_conj().contiguous().view(-1)
         grid = _grid(flat.view(flat.dtype.to_real()), _FOR_VALUES)
         if grid.dim() > 1:
             torch.sum(grid, 0, dtype=table.dtype, out=row[: grid.size(1)])
         else:
-            small[grid.dtype].append((row[: grid.numel()], grid))
-    for pairs in small.values():
-        _torch.kernels.foreach_copy_(*zip(*pairs))
+            small.append((row[: grid.numel()], grid))
+    copy_all(small)
     return table
 
 

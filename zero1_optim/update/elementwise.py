@@ -17,7 +17,7 @@ from ..layout.parameters import hyperparameters
 from ..layout.plan import Bucket
 from .coalesced import Coalesced
 from .proxies import ProxyParam
-from .updater import Updater, gradients_of
+from .updater import Updater
 
 
 class Elementwise(Updater):
@@ -36,6 +36,7 @@ class Elementwise(Updater):
                 active = [p for p in members if stepping[p.piece.param] and p.updated != now]
                 if (
                     coalesced is not None
+                    and source.take_back is None
                     and len(active) == len(members)
                     and coalesced.adopt(self._state)
                 ):
@@ -52,7 +53,7 @@ class Elementwise(Updater):
     ) -> None:
         self._select(self._grouped(proxies))
         step = functools.partial(self._step, self.inner, **self.keywords)
-        self._run(proxies, [], gradients_of(proxies, source, copies=False), gather, step)
+        self._run(proxies, [], source, gather, step)
 
     def end(self) -> None:
         super().end()

@@ -6,7 +6,7 @@ call, and keeps none.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,12 +17,13 @@ from .. import _torch
 from ..comm.all_gather import Gather
 from ..comm.channel import Channel
 from ..gradients.step_gradients import StepGradients
+from ..layout.batches import Pairs, copy_all
 from ..layout.options import Options
 from ..layout.parameters import Layout, hyperparameters
 from ..layout.plan import Bucket
 from .coalesced import CPU_SLICE_NUMEL
 from .inner.inner_class import InnerClass
-from .masters import MASTER, Pairs, copy_all, take_up_edits
+from .masters import MASTER, take_up_edits
 from .proxies import ProxyParam, make_proxies, own_ranges
 from .values import State
 
@@ -109,20 +110,26 @@ class Updater:
         self,
         proxies: list[ProxyParam],
         idle: list[ProxyParam],
-        grads: Sequence[Tensor | None],
+        source: StepGradients,
         gather: Gather,
         action: Callable[[], Any],
     ) -> Any:
         """Lends proxies their weights, gradients and state for one call. Idle ones get state."""
+        graded = [proxy for proxy in proxies if source.stepping[proxy.piece.param]]
+        # Other classes may keep a gradient, and the next backward overwrites the shard.
+        copies = not self.inner_class.elementwise or source.take_back is not None
+        grads = dict(zip(graded, _gradients_of(graded, source, copies)))
         lent = self._lend_all(proxies + idle)
         for proxy in idle:
             lent.pop(proxy, None)
         targets = own_ranges(proxies, gather)
         homes = self._masters(proxies, targets)
-        for proxy, home, grad in zip(proxies, homes, grads):
+        for proxy, home in zip(proxies, homes):
             proxy.tensor.data = home
-            proxy.tensor.grad = grad
+            proxy.tensor.grad = grads.get(proxy)
         result = action()
+        if source.take_back is not None:
+            source.take_back([(p.piece, p.whole, grads.get(p), p.tensor.grad) for p in proxies])
         self._bring_back(proxies, homes)
         copy_all([(target, home) for target, home in zip(targets, homes) if target is not home])
         self._collect_all(proxies + idle, lent)
@@ -216,7 +223,7 @@ class Updater:
         self.inner.state.clear()
 
 
-def gradients_of(proxies: list[ProxyParam], source: StepGradients, copies: bool) -> list[Tensor]:
+def _gradients_of(proxies: list[ProxyParam], source: StepGradients, copies: bool) -> list[Tensor]:
     """Each proxy's gradient, in its shape and dtype, with any pending factor applied to a copy."""
     grads, casts = [], []
     scaled: dict[tuple[int, bool], tuple[Any, list[int]]] = {}

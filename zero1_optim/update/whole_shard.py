@@ -21,7 +21,7 @@ from .group_values import GroupValues
 from .inner import packages
 from .proxies import ProxyParam, own_ranges
 from .savable import warn_if_unsavable
-from .updater import Updater, gradients_of
+from .updater import Updater
 from .values import extras
 
 
@@ -115,14 +115,11 @@ class WholeShard(Updater):
         source: StepGradients,
         gather: Gather,
     ) -> Any:
-        # The class may keep a gradient, and the next backward overwrites the shard.
-        graded = [proxy for proxy in proxies if source.stepping[proxy.piece.param]]
-        grads = dict(zip(graded, gradients_of(graded, source, copies=True)))
         active = [proxy for proxy in proxies if updated[proxy.piece.param]]
         idle = [proxy for proxy in proxies if not updated[proxy.piece.param]]
         with self._borrowed([proxy for proxy in proxies if proxy.tensor is proxy.outer]):
             action = self._with_unsharded()(action)
-            return self._run(active, idle, list(map(grads.get, active)), gather, action)
+            return self._run(active, idle, source, gather, action)
 
     def cut_argument(self, value: Any) -> Any:
         """A list with a tensor for each parameter, such as Hessians, is cut to the shard's."""
