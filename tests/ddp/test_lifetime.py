@@ -1,7 +1,9 @@
 """We average when DDP would have, whatever becomes of the optimizer meanwhile."""
 
+import copy
 import gc
 import signal
+import threading
 import time
 import weakref
 
@@ -12,7 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.harness import cpu_only, ranks
-from tests.reference import ADAMW, SGD, Job, batch, clip, compare, mlp, rank, train
+from tests.reference import ADAMW, SGD, Job, assert_same, batch, clip, compare, mlp, rank, train
+from zero1_optim.gradients import averager
+from zero1_optim.state import stand_in
+from zero1_optim.update.overlap import guard
 
 
 @pytest.mark.parametrize("outer_reaches_a_parameter", [False, True])
@@ -143,3 +148,22 @@ def test_a_time_out_of_the_users_own_reaches_the_loop():
         with pytest.raises(TimeoutError, match="watchdog"):
             job.opt.step()
     dist.barrier()
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+@ranks(2)
+def test_an_optimizer_may_be_collected_on_a_thread_that_a_locks_holder_waits_for(wrap):
+    gc.disable()
+    job = Job(True, mlp, wrap, {})
+    job.opt = job.optimizer(job.module.parameters(), **SGD())
+    job.opt.overlap_gather(job.module)
+    train(job, 3)
+    kept, optimizer = job.opt.state_dict(), weakref.ref(job.opt)
+    expected = copy.deepcopy(kept["state"][0])
+    job.opt.cycle, job.opt = job.opt, None
+    collector = threading.Thread(target=gc.collect)
+    with stand_in.LOCK, averager.lock, guard._LOCK:
+        collector.start()
+        collector.join(20)
+        assert not collector.is_alive() and optimizer() is None
+    assert_same(kept["state"][0], expected)

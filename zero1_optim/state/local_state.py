@@ -382,8 +382,12 @@ class LocalState:
     # Ending.
 
     def let_go(self, orderly: bool) -> None:
-        """What the loop still holds gets values of its own if ``orderly``, and else a lease."""
-        with LOCK, torch.inference_mode(False), torch.no_grad():
+        """What the loop still holds gets values of its own if ``orderly``, and else a lease.
+
+        The latter runs in a finalizer, perhaps on a worker that the lock's holder is waiting for.
+        """
+        lock = LOCK if orderly else contextlib.nullcontext()
+        with lock, torch.inference_mode(False), torch.no_grad():
             self.view.aliases.forget_entries()
             self.view.set(defaultdict(dict))
             if orderly:
