@@ -27,7 +27,7 @@ class Cache:
         sources += (ROOT / "tests/simdevice" / name for name in ("__init__.py", "simdevice.cpp"))
         self._benchmark = _digest(sources), version("torch"), sys.version
         switches = {k: v for k, v in os.environ.items() if k.startswith("ZERO1_OPTIM_")}
-        product = [*(ROOT / "zero1_optim").rglob("*.py"), Path(__file__).with_name("meetings.py")]
+        product = [*(ROOT / "zero1_optim").rglob("*.py"), Path(__file__).with_name("handshakes.py")]
         self._product = _digest(product), switches
 
     def load(self, cell: Cell) -> list[Recording] | None:

@@ -24,7 +24,7 @@ class Machine:
     collective_launch: float = 30e-6
     event_call: float = 1e-6  # recording an event, or having a stream wait for one
     wake_up: float = 5e-6  # after the host has waited for the device
-    meeting_round: float = 100e-6  # a message between two hosts, through gloo and a Python thread
+    handshake_round: float = 100e-6  # a message between two hosts, through gloo and a Python thread
     queue_depth: int = 1024  # launches by which the host may be ahead of the device
 
     def collective_seconds(self, name: str, nbytes: int, ranks: int) -> float:
@@ -35,9 +35,9 @@ class Machine:
         factor = {"all_reduce": 2 * share, "broadcast": 1, "reduce": 1}.get(name, share)
         return self.latency + nbytes * factor / self.bus
 
-    def meeting_seconds(self, ranks: int) -> float:
+    def handshake_seconds(self, ranks: int) -> float:
         """From the last host's arrival until all know the outcome."""
-        return self.meeting_round * math.ceil(math.log2(ranks))
+        return self.handshake_round * math.ceil(math.log2(ranks))
 
     def describe(self) -> str:
         return (

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from benchmarks.dryrun.cells import Cell
 from benchmarks.dryrun.contenders import Trainer
-from benchmarks.dryrun.meetings import Meetings
+from benchmarks.dryrun.handshakes import Handshakes
 from benchmarks.dryrun.trace import STEP, Op, Recording, Trace, repeats
 from tests import simdevice
 
@@ -18,7 +18,7 @@ _KEPT: list[Trainer] = []  # the process ends without tearing anything down, whi
 def record(cell: Cell, rank: int, store: dist.Store, timeout: timedelta) -> Recording | None:
     sim = simdevice.load()
     sim.start_dry_run()
-    meetings = Meetings(sim.mark)
+    handshakes = Handshakes(sim.mark)
     dist.init_process_group(
         simdevice.BACKEND, store=store, rank=rank, world_size=cell.ranks, timeout=timeout
     )
@@ -27,7 +27,7 @@ def record(cell: Cell, rank: int, store: dist.Store, timeout: timedelta) -> Reco
     if cell.quick:
         if rank:
             return None
-        meetings.alone = True
+        handshakes.alone = True
         sim.skip_collectives()
     last: Trace = []
     startup_peak = 0
@@ -46,7 +46,7 @@ def record(cell: Cell, rank: int, store: dist.Store, timeout: timedelta) -> Reco
             steady = _on_all_ranks(steady)
         if steady:
             break
-    trace = [*meetings.resolve(before + last), tuple(Op("mark", name=STEP))]
+    trace = [*handshakes.resolve(before + last), tuple(Op("mark", name=STEP))]
     peak = simdevice.counts()["peak"]
     return Recording(trace, trainer.parameters, peak, startup_peak, steps, steady)
 

@@ -25,7 +25,7 @@ class Span(NamedTuple):
 
 
 class _Joint:
-    """A collective or a meeting. Its time is known once all of its ranks have reached it."""
+    """A collective or a handshake. Its time is known once all of its ranks have reached it."""
 
     def __init__(self, name: str, missing: int) -> None:
         self.name, self.missing = name, missing
@@ -83,7 +83,7 @@ class Replay:
         starts: list[float],
         spans: list[Span] | None,
     ) -> Iterator[_Joint]:
-        """Yields each collective or meeting for which it has to wait for other ranks' times."""
+        """Yields each collective or handshake for which it has to wait for other ranks' times."""
         host = link = 0.0
         streams: dict[int, float] = defaultdict(float)
         copiers: dict[str, float] = defaultdict(float)
@@ -150,12 +150,12 @@ class Replay:
                 start, host = host, host + machine.kernel_launch + nbytes / machine.host_memory
                 show("host", f"{name} on the CPU", start, host, nbytes)
             elif kind == "arrive":
-                joints.setdefault((key,), _Joint("a meeting", len(self._traces))).join(host)
+                joints.setdefault((key,), _Joint("a handshake", len(self._traces))).join(host)
             elif kind == "leave":
-                if (meeting := joints.get((key,))) is not None:  # else from before the trace
-                    if meeting.missing:
-                        yield meeting
-                    end = meeting.start + machine.meeting_seconds(self._size)
+                if (handshake := joints.get((key,))) is not None:  # else from before the trace
+                    if handshake.missing:
+                        yield handshake
+                    end = handshake.start + machine.handshake_seconds(self._size)
                     show("host", f"waits for the ranks: {name}", host, end)
                     host = max(host, end)
             elif kind == "mark":

@@ -19,7 +19,7 @@ class Entry:
     launches: int
     collectives: int
     syncs: int
-    meetings: int
+    handshakes: int
     copied_bytes: int  # to and from the host
     steps: int  # the timed one is the last of these
     steady: bool
@@ -28,7 +28,7 @@ class Entry:
     def of(cls, recordings: list[Recording]) -> "Entry":
         replay, first = Replay([r.trace for r in recordings]), recordings[0]
         counts = [_count(recording) for recording in recordings]
-        names = "launches", "collectives", "syncs", "meetings", "copied_bytes"
+        names = "launches", "collectives", "syncs", "handshakes", "copied_bytes"
         return cls(
             ms={name: 1e3 * replay.step_seconds(machine) for name, machine in MACHINES.items()},
             parameters=first.parameters,
@@ -47,7 +47,7 @@ def _count(recording: Recording) -> dict[str, int]:
         "launches": kinds["kernel"] + kinds["copy"] + kinds["pageable_copy"],
         "collectives": kinds["collective"],
         "syncs": kinds["sync"] + kinds["sync_device"],
-        "meetings": kinds["arrive"],
+        "handshakes": kinds["arrive"],
         "copied_bytes": sum([op[3] for op in step if op[0] in ("copy", "pageable_copy")]),
     }
 

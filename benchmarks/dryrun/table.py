@@ -10,7 +10,7 @@ Times are simulated, and have not been checked against a GPU. Three figures in a
 {_RATES}
 ms: from the start of one step to that of the next. best: the faster of DDP and FSDP2.
 peak: GB allocated on the worst rank's device, in that step and at the start, before it.
-syncs, meetings: the host's waits for the device and for other hosts. copied: GB to and from it."""
+syncs, handshakes: the host's waits for the device and other hosts. copied: GB to and from it."""
 
 
 def format_table(result: Result) -> str:
@@ -30,6 +30,6 @@ def _cells(result: Result, name: str) -> dict[str, str]:
         "launches": str(entry.launches),
         "collectives": str(entry.collectives),
         "syncs": str(entry.syncs or ""),
-        "meetings": str(entry.meetings or ""),
+        "handshakes": str(entry.handshakes or ""),
         "copied": f"{entry.copied_bytes / 1e9:.2f}" if entry.copied_bytes else "",
     }

@@ -10,7 +10,7 @@ _SLACK_BYTES = 1 << 16  # less than any machine moves in the latency of one laun
 class Op(NamedTuple):
     """An entry of `tests.simdevice.take_trace`, which lists the kinds, or one of two more.
 
-    With ``arrive`` the host enters the meeting ``key``, and with ``leave`` it waits for its end.
+    With ``arrive`` the host enters the handshake ``key``, and with ``leave`` it waits for its end.
     """
 
     kind: str

@@ -18,7 +18,7 @@ from zero1_optim.comm.link import NOTICE_TAG, Link
 from zero1_optim.layout.options import Options
 from zero1_optim.layout.plan import Spec, make_plan, part_numel
 
-_MEETINGS = 3  # in a step
+_HANDSHAKES = 3  # in a step
 # The tensors of a 6.7-billion-parameter decoder with 32 layers of width 4,096.
 _LAYER = [4096 * 4096] * 4 + [4096 * 11008] * 3 + [4096] * 2
 _NUMELS = [32000 * 4096, *_LAYER * 32, 4096, 32000 * 4096]
@@ -40,7 +40,7 @@ def _plan(ranks: int) -> Figures:
         "spread of shards, %": spread,
         "bucket MiB": Options().bucket_bytes(ranks) >> 20,
         "connections": rounds,
-        "host messages": _MEETINGS * rounds,
+        "host messages": _HANDSHAKES * rounds,
         "collectives": 2 * len(plan.buckets) + 1,  # and one for the norms
     }
 

@@ -108,7 +108,7 @@ def test_the_command(tmp_path):
     assert entries["ddp"]["peak_bytes"] > 4 * model_bytes > entries["ours"]["peak_bytes"] * 0.8
     for name, entry in entries.items():
         assert entry["ms"]["pcie"] > 1e3 * model_bytes / 20e9  # the least that two ranks send
-        assert bool(entry["meetings"]) == name.startswith("ours")
+        assert bool(entry["handshakes"]) == name.startswith("ours")
     assert "simulated" in (tmp_path / "dryrun.md").read_text()
     assert len(list(tmp_path.glob("*_pcie.trace.json"))) == len(names)
     assert (tmp_path / "dryrun.png").exists() == bool(find_spec("matplotlib"))

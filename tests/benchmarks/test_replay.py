@@ -96,12 +96,12 @@ def test_work_left_under_way_is_charged_to_the_next_step():
     assert seconds(*[[*step, BEGIN, *step]] * 2) == 15
 
 
-def test_a_meeting_waits_for_the_last_host_and_for_no_device():
+def test_a_handshake_waits_for_the_last_host_and_for_no_device():
     arrive, leave = Op("arrive", key=1), Op("leave", key=1)
     early, late = [arrive, leave, kernel(50)], [Op("host_kernel", nbytes=20), arrive, leave]
-    assert seconds(early, early, early, late, meeting_round=3) == 20 + 2 * 3 + 50
-    assert seconds(early, [kernel(20), arrive, leave], meeting_round=3) == 3 + 50
-    assert seconds([arrive, kernel(50), leave], late, meeting_round=3) == 50
+    assert seconds(early, early, early, late, handshake_round=3) == 20 + 2 * 3 + 50
+    assert seconds(early, [kernel(20), arrive, leave], handshake_round=3) == 3 + 50
+    assert seconds([arrive, kernel(50), leave], late, handshake_round=3) == 50
 
 
 def test_copies_share_the_host_link_only_in_one_direction():

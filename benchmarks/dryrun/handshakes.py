@@ -1,6 +1,6 @@
 """Puts zero1_optim's exchanges between hosts into the trace, by wrapping three of its methods.
 
-Each exchange, at the gate or elsewhere, is a `Link._all_reduce` in a job on a `Worker`. The host
+Each counts as a handshake, and is a `Link._all_reduce` in a job on a `Worker`. The host
 arrives when it submits the job, and leaves when `Monitor.wait` returns the job's result.
 """
 
@@ -18,7 +18,7 @@ from zero1_optim.comm.monitor import Monitor
 _SUBMITTED, _AWAITED = "job submitted", "job awaited: "
 
 
-class Meetings:
+class Handshakes:
     """Wraps the methods for the rest of the process's life."""
 
     def __init__(self, mark: Callable[[str, int], None]) -> None:
@@ -53,7 +53,7 @@ class Meetings:
         Worker.submit, Link._all_reduce, Monitor.wait = marked_submit, noted_all_reduce, marked_wait
 
     def resolve(self, trace: Trace) -> Trace:
-        """Replaces the marks of jobs with the meetings that the jobs turned out to hold."""
+        """Replaces the marks of jobs with the handshakes that the jobs turned out to hold."""
         resolved: Trace = []
         for op in trace:
             kind, _, name, *_, job = op
