@@ -11,6 +11,7 @@ from torch import nn
 from tests.engine.test_unsharded import compare_ranks
 from tests.harness import SIMULATED, cpu_only, ranks, run
 from tests.reference import ADAMW, SGD, Job, batch, compare, generator, mlp, rank, train
+from zero1_optim import save_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::zero1_optim.NotShardedWarning")
 
@@ -157,6 +158,68 @@ def test_the_edit_of_one_element_of_a_gradient(plain, when):
 
     run(2, lambda: bool(compare_ranks(loop, "differs between", model=wide)), backend="gloo")
     run(2, on_a_device, backend=SIMULATED)
+
+
+def negate(grad):
+    if rank():
+        grad.mul_(-1)
+
+
+def negate_by_a_tensor(grad):
+    if rank():
+        grad.mul_(torch.tensor(-1.0))
+
+
+def heal_on_one_rank(grad):
+    grad[3, 4] = torch.nan
+    if rank():
+        grad.nan_to_num_()
+
+
+def scale_when_plain(grad):
+    grad.clamp_(-100, 100).mul_(1 + 0.0015 * rank())
+
+
+@pytest.mark.parametrize("edit", [negate, negate_by_a_tensor, heal_on_one_rank, scale_when_plain])
+def test_edits_that_a_norm_would_miss(edit):
+    def loop(job):
+        train(job, 5, lambda job, step: edit(job.module[2].weight.grad) if step == 2 else None)
+
+    def on_a_device():
+        job = Job(True, mlp, True, {})
+        job.opt = job.optimizer(job.module.parameters(), **SGD())
+        with pytest.raises(RuntimeError, match=r"2\.weight\) differs between the ranks"):
+            loop(job)
+
+    run(2, lambda: bool(compare_ranks(loop, "differs between")), backend="gloo")
+    run(2, on_a_device, backend=SIMULATED)
+
+
+@cpu_only
+@ranks(2)
+def test_a_weight_that_is_transposed_where_it_lies():
+    def loop(job):
+        train(job, 2)
+        if rank():
+            job.module[1].weight.data = job.module[1].weight.data.t()
+        train(job, 1)
+
+    compare_ranks(loop, "other values", wrap=False, model=wide)
+
+
+@pytest.mark.parametrize("ending", ["save", "close"])
+def test_on_a_device_an_edit_before_the_last_step_is_found_at_the_end(ending, tmp_path):
+    def loop():
+        job = Job(True, wide, True, {})
+        job.opt = job.optimizer(job.module.parameters(), **SGD())
+        train(job, 2)
+        flip_a_sign(job.module[2].weight.data)
+        train(job, 1)
+        with pytest.raises(RuntimeError, match=r"2\.weight\) was written differently"):
+            save_checkpoint(tmp_path, job.model, job.opt) if ending == "save" else job.opt.close()
+        assert not list(tmp_path.iterdir())
+
+    run(2, loop, backend=SIMULATED)
 
 
 @cpu_only

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 
 from tests import simdevice
+from tests.engine.test_unsharded import compare_ranks
 from tests.harness import SIMULATED, cpu_only, ranks
 from tests.reference import (
     SGD,
@@ -24,6 +25,7 @@ from tests.reference import (
     rank,
     train,
 )
+from zero1_optim import ShardedOptimizer
 from zero1_optim.gradients.stand_in import unfetched
 
 pytestmark = pytest.mark.filterwarnings("error::zero1_optim.NotShardedWarning")
@@ -51,8 +53,22 @@ class Scribbler(torch.optim.Optimizer):
         elif how == "assigns data":
             param.grad.data = param.grad + 0.1 * param
         param.add_(param.grad, alpha=-lr)
-        if how == "drops":
+        if how == "frees":
+            param.grad.untyped_storage().resize_(0)
+        if how in ("drops", "frees"):
             param.grad = None
+
+
+class Keeper(Scribbler):
+    """Its state and the gradient share their memory."""
+
+    def _update(self, param, how, lr):
+        state = self.state[param]
+        param.add_(param.grad + 0.5 * state.get("last", param.grad).view_as(param), alpha=-lr)
+        if how == "assigns":
+            param.grad = state["last"] = param.grad * 0.5
+        else:
+            state["last"] = param.grad if how == "keeps" else param.grad.view(-1)
 
 
 def scribbler(how):
@@ -159,6 +175,65 @@ def test_a_class_that_makes_gradients():
         return never_zeroing(job)
 
     compare(loop, model, scribbler("makes"))
+
+
+@pytest.mark.parametrize("how", ["keeps", "keeps a view", "assigns"])
+@ranks(2, simulated=True)
+def test_a_gradient_in_the_state_follows_p_grad_until_that_is_replaced(how):
+    def loop(job, habit):
+        for step, to_none in enumerate([True, None, False, True, True, None, None, False, True]):
+            if to_none is not None:
+                job.opt.zero_grad(set_to_none=to_none)
+            if step in (4, 6):
+                with job.no_sync():
+                    job.backward(job.loss(step + 20))
+            job.backward(job.loss(step))
+            habit(job)
+            job.opt.step()
+
+    for habit, mode in itertools.product([clip, clip_by_value], ["reduce_scatter", "external"]):
+        looping, optimizer = functools.partial(loop, habit=habit), {"cls": Keeper, "how": how}
+        compare(looping, optimizer=optimizer, wrap=True, grad_sync=mode)
+
+
+@cpu_only
+@ranks(2)
+def test_a_class_that_frees_a_gradients_memory():
+    def loop(job):
+        for step in range(3):
+            job.backward(job.loss(step))
+            job.opt.step()
+
+    compare(loop, optimizer=scribbler("frees"), wrap=True)
+
+
+@cpu_only
+@ranks(2)
+def test_one_gradient_for_two_parameters_ends_the_sharding():
+    def model():
+        return nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7))
+
+    def share(job, step):
+        job.module[1].weight.grad = job.module[0].weight.grad
+
+    for optimizer in OPTIMIZERS[:2]:
+        loop = functools.partial(train, between=share)
+        compare_ranks(loop, "two parameters share", optimizer=optimizer, model=model)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch has no grad_dtype")
+@cpu_only
+@ranks(2)
+def test_a_gradient_that_is_wider_than_its_parameter_is_not_rounded():
+    for how in ("leaves them", "assigns"):
+        param = nn.Parameter(torch.ones(9, 9, dtype=torch.bfloat16))
+        param.grad_dtype = torch.float32
+        optimizer = ShardedOptimizer(Scribbler, [param], how=how, grad_sync="external")
+        for _ in range(2):
+            param.grad = (given := torch.linspace(0, 1, 81).view(9, 9)).clone()
+            expected = given + 0.1 * param.detach() * (how == "assigns")
+            optimizer.step()
+            assert_same(param.grad, expected, tol=0.002 * (how == "assigns"))
 
 
 @cpu_only

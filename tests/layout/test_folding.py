@@ -43,6 +43,16 @@ def test_a_fingerprint_follows_each_element_and_its_place(count, dtype):
     assert all(fingerprints([edited]) != same for edited in edits(tensor))
 
 
+@pytest.mark.parametrize("width", [200, 256, 300, 512, 768, 1024])
+def test_changes_of_sign_alone_do_not_cancel(width):
+    tensor = noise(width**2, torch.float32).view(width, width)
+    same = fingerprints([tensor])
+    for start, step in [(1, 2), (1, 4), (3, 8), (1, width)]:
+        (edited := tensor.clone())[:, start::step] *= -1
+        assert fingerprints([edited]) != same
+    assert fingerprints([-tensor.double()]) != fingerprints([tensor.double()])
+
+
 def test_strides_make_no_difference():
     tensor = noise(1 << 16, torch.complex64).mul(1j).view(16, 16, 16, 16)
     last = tensor.contiguous(memory_format=torch.channels_last)
@@ -72,9 +82,9 @@ def test_tensors_may_be_written_once_they_are_added():
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("count", [1, 15, 1198, 1199, 503 * 64])
+@pytest.mark.parametrize("count", [1, 15, 1200, 1201, 401 * 64])
 def test_folded_sums_take_in_each_element_and_its_place(count, dtype):
     tensor = noise(count, dtype)
     table = folded([tensor, tensor[:0], *edits(tensor)])
-    assert table.shape[1] <= 1198 and not table[1].any()
+    assert table.shape[1] <= 1200 and not table[1].any()
     assert not (table[2:] == table[0]).all(1).any()

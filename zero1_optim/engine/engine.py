@@ -46,6 +46,7 @@ _ALWAYS_JOINT = (
     Operation.LOAD_CHECKPOINT,
     Operation.CLOSE,
 )
+_FINAL = Operation.SAVE_CHECKPOINT, Operation.CLOSE  # no later step may come to find an error
 
 
 class Status(enum.Enum):
@@ -265,6 +266,8 @@ class Engine:
                 self.prepare()
             channel = self.channel if operation in _ALWAYS_JOINT else self.sharers
             channel.handshake(operation)
+            if operation in _FINAL and self.planner.stepper is not None:
+                self.planner.stepper.await_verdicts()
             if channel.size == 1 and self.params.changed():  # which a plain step need not know
                 self.planner.lay_out_whole() if self.connection else self.planner.lay_out()
         return channel

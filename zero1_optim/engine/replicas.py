@@ -9,6 +9,7 @@ verdict: a later step finds it in pinned memory, too late for anything but an er
 """
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from . import agreement
 
 _BITS = 1 << 16  # a parameter is flagged by its number modulo this
 _PENDING = -1
+_HUGE = 1e30  # stands for what is not finite
 _AWAITED = Operation.STEP.value
 _ALIKE = "load or edit weights alike on every rank"
 
@@ -83,8 +85,14 @@ class ReplicaCheck:
                 verdict = torch.full((), _PENDING, device="cpu", pin_memory=device.type != "cpu")
                 self._verdicts.append((verdict.copy_(judge(), non_blocking=True), describe))
 
-    def check_earlier_steps(self) -> None:
-        while self._verdicts and (position := int(self._verdicts[0][0])) != _PENDING:
+    def check_earlier_steps(self, wait: bool = False) -> None:
+        while self._verdicts:
+            if (position := int(self._verdicts[0][0])) == _PENDING:
+                if not wait:
+                    return
+                self._channel.monitor.check()
+                time.sleep(0.001)
+                continue
             _, describe = self._verdicts.popleft()
             if position:
                 raise self._channel.monitor.fail(
@@ -187,18 +195,22 @@ class ReplicaCheck:
     ) -> list[tuple[int, Tensor]]:
         """What to compare within rounding. ``alike`` says that the same gradients are plain."""
         params = self._params
+        factors = gradients.factors
         if alike:
             rows = list(gradients.wholes.items())
-            factors = {id(f): (n, f) for n, f in gradients.factors.items() if isinstance(f, Tensor)}
-            rows += factors.values()
         else:
             rows = self._plain_anywhere(gradients)
         if by_norm:
-            numbers = list(itertools.compress(itertools.count(), gradients.stepping))
-            grads = [_contents(params.locals[number].grad)[0] for number in numbers]
-            for number, grad in zip(numbers, grads):
+            for number in sorted(factors.keys() - dict(rows).keys()):
+                grad, factor = params.locals[number].grad, factors[number]
+                assert grad is not None
                 wide = torch.promote_types(grad.dtype, torch.float64)
-                rows.append((number, torch.linalg.vector_norm(grad, dtype=wide) + _floor(grad)))
+                sign = 1 - 2 * (factor is not None and factor < 0)
+                rows.append(
+                    (number, torch.linalg.vector_norm(grad, dtype=wide) * sign + _floor(grad))
+                )
+        else:
+            rows += {id(f): (n, f) for n, f in factors.items() if isinstance(f, Tensor)}.values()
         for number in {group: n for n, group in enumerate(params.group_of)}.values():
             if isinstance(rate := params.groups[params.group_of[number]].get("lr"), Tensor):
                 rows += [(number, rate)] * (rate.device == params.devices[number])
@@ -226,12 +238,17 @@ class ReplicaCheck:
         ranks = torch.ones(1, dtype=torch.float32, device=device)
         weights, fingerprints = taken.get(device, ([], None))
         exact = fingerprints.result().view(torch.uint8).float() if fingerprints else ranks[:0]
-        table = folded([values for _, values in rough]) if rough else ranks[:0]
+        table = (
+            folded([values for _, values in rough]).nan_to_num_(*[_HUGE] * 3)
+            if rough
+            else ranks[:0]
+        )
         mine, count, shape = torch.cat([exact, table.view(-1), ranks]), len(exact), table.shape
         summed = self._channel.on(device).start_total(mine.clone())
         dtypes = {params.dtypes[number] for number, _ in rough}
         coarse = max([1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
-        rounding = coarse if self._some_whole else 1e-5
+        # One rank of N that is off by some amount is off the mean by less.
+        rounding = (coarse if self._some_whole else 1e-5) * (1 - 1 / self._channel.size)
 
         @torch.no_grad()
         def judge() -> Tensor:
@@ -273,13 +290,14 @@ class ReplicaCheck:
 
     def _weight_grids(self, numbers: list[int]) -> list[Tensor]:
         params = self._params
-        if params.on_cpu and self._grids[0] == (params.addresses, numbers):
+        key = params.on_cpu and (params.addresses, list(map(Tensor.stride, params.locals)), numbers)
+        if self._grids[0] == key:
             return self._grids[1]
         tensors = [params.locals[number].data for number in numbers]
         grids = list(map(word_grid, tensors))
         # Kept views would pin an accelerator's memory after the model has been moved.
         if params.on_cpu and all(map(_torch.memory.share_memory, grids, tensors)):
-            self._grids = (params.addresses, numbers), grids
+            self._grids = key, grids
         return grids
 
 
@@ -293,6 +311,5 @@ def _floor(grad: Tensor) -> float:
     return 1e3 * grad.numel() ** 0.5 * max(info.tiny * info.eps, 1e-19)
 
 
-def _contents(grad: Tensor | None) -> list[Tensor]:
-    assert grad is not None
+def _contents(grad: Tensor) -> list[Tensor]:
     return [(whole := grad.coalesce()).values(), whole.indices()] if grad.is_sparse else [grad]

@@ -39,6 +39,7 @@ _STATE_EDITED = 8
 _IN_BACKWARD = 16
 _TOO_LATE = 32  # that pass has sent gradients away
 _WHOLE = 64  # some rank has a whole gradient
+_SHARED = 128  # between parameters, and the class may write to it
 
 
 @torch.no_grad()
@@ -146,6 +147,10 @@ class Stepper:
         self._overlap.drain_pending_gathers()
         self._replicas.collect()
 
+    def await_verdicts(self) -> None:
+        """Raises if the last steps have mixed the ranks' values. This waits for the device."""
+        self._replicas.check_earlier_steps(wait=True)
+
     # Agreeing.
 
     def _agree(self, edits: Edits | None) -> tuple[Handshake, StepGradients]:
@@ -164,7 +169,9 @@ class Stepper:
         flags = self._averager.unaveraged(grads) | _STATE_IN_USE * self._local.view.active
         flags |= _STATE_EDITED * bool(edits and edits.entries)
         gradients, channel = self._source().take(grads), self._channel
-        flags |= _WHOLE * bool(gradients.wholes)
+        if gradients.wholes:
+            flags |= _WHOLE
+            flags |= _SHARED * (_may_write_gradients(self._local) and gradients.share_memory())
         with torch.no_grad():
             digests, written = self._replicas.digests(gradients)
         claim = Operation.STEP, channel.number, int(flags), digests
@@ -175,6 +182,8 @@ class Stepper:
     ) -> str | None:
         if handshake.flags & _IN_BACKWARD:
             return _in_backward(handshake)
+        if handshake.flags & _SHARED:
+            return "its step may write to a gradient that two parameters share; give each a clone()"
         with torch.no_grad():
             unaveraged, whole = handshake.flags & Unaveraged.LOCAL, handshake.flags & _WHOLE
             found = self._replicas.difference(handshake, gradients, bool(unaveraged), bool(whole))

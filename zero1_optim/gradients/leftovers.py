@@ -9,6 +9,7 @@ from .. import _torch
 from ..layout.batches import Pairs, copy_all
 from ..layout.parameters import Layout
 from ..layout.plan import Piece, part_numel
+from .kept import Alias
 from .stand_in import plain
 from .step_gradients import Loan, StepGradients
 from .store import GradientStore
@@ -25,6 +26,7 @@ class Leftovers:
         self.had = list(source.stepping)
         self.dropped: set[int] = set()
         self.assigned: dict[int, list[tuple[Piece, Tensor]]] = defaultdict(list)
+        self.aliases: dict[Piece, Alias] = {}
         self._written: set[int] = set()  # for all that this rank can tell
         self._differences: dict[torch.device, list[tuple[int, Tensor]]] = defaultdict(list)
         self._sparse = {
@@ -35,12 +37,15 @@ class Leftovers:
     def _take(self, loans: list[Loan]) -> None:
         pairs: Pairs = []
         for piece, whole, lent, left in loans:
-            if lent is not None and lent.numel() == piece.stop - piece.start:
+            if lent is not None and _fits(lent, piece):
                 pairs += self._copies(piece, whole, lent)
-            if left is None or left.numel() != piece.stop - piece.start:
+            if left is None or not _fits(left, piece):
                 self.dropped.add(piece.param)
-            elif left is not lent:
+                continue
+            if left is not lent:
                 self.assigned[piece.param].append((piece, left))
+            if not left.is_sparse:
+                self.aliases[piece] = Alias(left)
         copy_all(pairs)
 
     def _copies(self, piece: Piece, whole: bool, lent: Tensor) -> Pairs:
@@ -50,7 +55,10 @@ class Leftovers:
         if param not in source.wholes and param not in source.parts:
             self._written.add(param)
         elif not (own := source.piece(piece, whole)[0]).is_sparse:
-            pairs.append((own.data, lent := lent.reshape(own.shape)))
+            lent = lent.reshape(own.shape)
+            if lent.itemsize < own.itemsize:  # it was rounded for the class
+                lent = own.where(own.to(lent.dtype) == lent, lent)
+            pairs.append((own.data, lent))
             if self._store:
                 self._differences[own.device].append((param, own.ne(lent).any()))
         elif _torch.memory.version(own) != self._sparse.get(param):  # it was lent as it is
@@ -96,7 +104,8 @@ class Leftovers:
         if tensor.grad is not None and tensor.grad.is_sparse:
             tensor.grad = whole.to_sparse(tensor.grad.sparse_dim())
         else:
-            tensor.grad = torch.empty_like(tensor).copy_(whole)
+            dtype = getattr(tensor, "grad_dtype", None)
+            tensor.grad = torch.empty_like(tensor, dtype=dtype).copy_(whole)
 
     def finish_alone(self) -> None:
         """For a rank that owns everything."""
@@ -108,6 +117,14 @@ class Leftovers:
             self.assign(param, self.new_part(param).view(params.shapes[param]))
         for param in self.dropped:
             params.locals[param].grad = None
+
+
+def _fits(grad: Tensor, piece: Piece) -> bool:
+    """A class may have freed a gradient's memory, or given it another size."""
+    size = piece.stop - piece.start
+    return grad.numel() == size and (
+        grad.is_sparse or not size or grad.untyped_storage().size() > 0
+    )
 
 
 def _cut(part: Tensor, piece: Piece) -> Tensor:

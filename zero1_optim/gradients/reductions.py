@@ -4,7 +4,6 @@ The first is the default, and frees each whole gradient once it has been sent. T
 loop that needs plain tensors, as under ``create_graph``, and sends twice the bytes.
 """
 
-import weakref
 from typing import Any
 
 import torch
@@ -13,25 +12,12 @@ from torch import Tensor
 from ..comm.transport.interface import Summand, Transfer
 from ..layout.plan import Bucket
 from .hooks import watched
+from .kept import Alias
 from .prefetch import all_gather
 from .report import Report
 from .round import Round
 from .stand_in import ShardedGradient, fetch, plain, recycle, stand_in, unfetched
 from .store import Gradient
-
-
-class _Alias:
-    """Remembers where a plain gradient lives, without keeping it alive."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._storage = weakref.ref(tensor), weakref.ref(tensor.untyped_storage())
-        self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-
-    def revive(self, like: Tensor) -> Tensor | None:
-        tensor, storage = self._tensor(), self._storage()
-        if tensor is None and storage is not None:
-            return like.new_empty(0).set_(storage, *self._geometry)
-        return tensor
 
 
 class ReduceScatter(Round):
@@ -43,7 +29,7 @@ class ReduceScatter(Round):
 
     def __init__(self, *args: Any) -> None:
         self._stand_ins: dict[int, Any] = {}
-        self._aliases: dict[int, _Alias] = {}
+        self._aliases: dict[int, Alias] = {}
         self._taken: dict[int, tuple[Tensor | None, int]] = {}  # with the buckets still to send
         super().__init__(*args)
 
@@ -52,6 +38,7 @@ class ReduceScatter(Round):
         carried = set()
         recycle(self.store)
         tensors, holders = self.params.tensors, self.params.locals
+        self._followed = self.store.kept.unreplaced(holders)
         grads = {p: g for p in self.ours if (g := holders[p].grad) is not None}
         whole = watched([tensors[p] for p in grads])  # such a hook expects the sum of all passes
         for param, grad in grads.items():
@@ -62,7 +49,7 @@ class ReduceScatter(Round):
                 self._stand_ins[param] = grad
                 carried.add(old)
             elif grad.layout is torch.strided:
-                self._aliases[param] = _Alias(plain(grad))
+                self._aliases[param] = Alias(plain(grad))
         # Someone kept these, and the shard is about to change under them.
         self.store.fetch(g for g in self.store.alive() if g not in carried and not g.unfinished)
         for old in carried:
@@ -125,6 +112,7 @@ class ReduceScatter(Round):
             kept_by_user = self._aliases[param].revive(tensor) if param in self._aliases else None
             if kept_by_user is not None:
                 tensor.grad = kept_by_user.copy_(plain(grad))
+        self.store.kept.follow(self._followed, self.params.locals)
 
     def _take(self, bucket: Bucket) -> list[Tensor | None]:
         """The gradients for a bucket. Stand-ins take their places."""

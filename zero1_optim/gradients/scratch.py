@@ -40,7 +40,7 @@ def is_used_by_sgd(params: Parameters) -> bool:
 class Scratch:
     def __init__(self, reducer: Reducer) -> None:
         self._store, self._channel = reducer.store, reducer.channel
-        self._layout = reducer.store.layout
+        self._layout, self._kept = reducer.store.layout, reducer.store.kept
         self._prefetcher = Prefetcher()  # for a loop that reads gradients after each step
 
     def detach_products(self) -> None:
@@ -56,7 +56,8 @@ class Scratch:
         """Around the update. All ranks enter this together."""
         store, read = self._store, self._store.read_after_step
         leftovers, current = Leftovers(self._layout, gradients, store), self._current()
-        plain = set(gradients.wholes)
+        plain, tensors = set(gradients.wholes), self._layout.params.locals
+        gradients.homes = self._kept.homes(tensors)
         with store.rewriting():
             yield
             for param, gradient in current.items():
@@ -76,7 +77,9 @@ class Scratch:
         for param, whole in self._gathered(assigned - dropped, leftovers.new_part):
             leftovers.assign(param, whole)
         for param in dropped:
-            self._layout.params.locals[param].grad = None
+            tensors[param].grad = None
+        for param in self._kept.note(leftovers.aliases, tensors):
+            store.spares.pop(param, None)  # or it would come back after zero_grad()
 
     def _current(self) -> dict[int, Gradient]:
         """Those in ``p.grad`` that stand for the shard."""

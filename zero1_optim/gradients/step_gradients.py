@@ -9,7 +9,8 @@ from torch import Tensor
 from .. import _torch
 from ..layout.parameters import Layout
 from ..layout.plan import Piece
-from .stand_in import all_unfetched, plain
+from .kept import Alias
+from .stand_in import all_unfetched, fetch, plain
 from .store import GradientStore
 
 # The arguments of `StepGradients.piece`, what the class got, and what it has left in ``p.grad``.
@@ -26,15 +27,24 @@ class StepGradients:
         self.wholes: dict[int, Tensor] = {}
         self.parts: dict[int, Tensor] = {}  # under Join, sent by a rank that has the whole
         self.take_back: Callable[[list[Loan]], None] | None = None  # if the class may write them
+        self.homes: dict[Piece, Alias] = {}  # the memory to lend them in
 
     def take(self, grads: list[Tensor | None]) -> "StepGradients":
         self.stepping = [grad is not None for grad in grads]
+        found = enumerate(all_unfetched(grads))
+        # These first: a stand-in that two parameters share is then plain for both.
+        fetch([grads[p] for p, g in found if g and (g.store is not self._store or g.param != p)])
         for param, (grad, gradient) in enumerate(zip(grads, all_unfetched(grads))):
-            if gradient and gradient.store is self._store and gradient.param == param:
+            if gradient:
                 self.factors[param] = None if gradient.zero else gradient.factor
             elif grad is not None:
                 self.wholes[param] = grad if type(grad) is Tensor else plain(grad)
         return self
+
+    def share_memory(self) -> bool:
+        """Whether the loop has given one tensor to several parameters."""
+        dense = [grad for grad in self.wholes.values() if not grad.is_sparse and grad.numel()]
+        return len(set(map(Tensor.data_ptr, dense))) < len(dense)
 
     def for_follower(self, rank: int) -> dict[str, Any]:
         """Under Join, what a rank without inputs needs beside its shard."""

@@ -24,6 +24,7 @@ from ..comm.versioned import VersionedService
 from ..layout.options import Options
 from ..layout.parameters import Layout
 from ..layout.plan import Bucket, Piece, part_numel
+from .kept import KeptByClass
 
 Factor = float | Tensor  # a tensor on accelerators, where reading its value would stall
 
@@ -68,6 +69,7 @@ class GradientStore:
     def __init__(self, layout: Layout, options: Options, channel: PeerChannel) -> None:
         self.layout = layout
         self.issued: list[weakref.ref[Gradient]] = []
+        self.kept = KeptByClass()
         self.spares: dict[int, Any] = {}  # stand-ins that the next round may use again
         self.read: set[int] = set()  # the parameters whose data was needed since the last round
         self.read_after_step: set[int] = set()  # in its place, once a step has rewritten the shard
@@ -233,7 +235,8 @@ class GradientStore:
         self._gather(gradients := list(dict.fromkeys(gradients)))
         with torch.inference_mode(False), torch.no_grad():
             for gradient in gradients:
-                gradient.fill(self._value(gradient, keep=False))
+                gradient.fill(full := self._value(gradient, keep=False))
+                self.kept.note_fetched(gradient.param, gradient, full)
 
     def values(self, gradients: list[Gradient]) -> list[Tensor]:
         """For reading only. Norms and the step go on from the shards, as on all other ranks."""

@@ -2,7 +2,7 @@
 
 `checksum` takes several passes over a tensor. Here a large one is laid out in rows of a prime
 length, and one kernel sums the columns. Small tensors, and those sums, are then handled in batches.
-So any element that changes or moves is noticed, unless it moves by a multiple of that prime.
+So what goes unnoticed is changes that cancel within a column, such as a move by a whole row.
 """
 
 import functools
@@ -16,9 +16,8 @@ from .. import _torch
 from .batches import copy_all
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_FOR_WORDS = 8111, 8117, 8123, 8147, 8161, 8167, 8171, 8179, 8191, 8209, 8219, 8221, 8231, 8233
-_FOR_VALUES = 503, 509, 521, 523, 541, 547, 557, 563, 569, 571, 577, 587, 593, 599  # these travel
-_BATCH = 64  # tensors, of at most 130 KB each
+_FOR_WORDS, _FOR_VALUES = range(5000, 10000), range(400, 600)  # the lengths of a row
+_BATCH = 64  # tensors, of at most 160 KB each
 
 
 def word_grid(tensor: Tensor) -> Tensor:
@@ -68,7 +67,7 @@ class Fingerprints:
 def folded(tensors: list[Tensor]) -> Tensor:
     """A row of fp32 sums for each. Unlike fingerprints, they can be compared within rounding."""
     widest = max(1, *(tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors))
-    shape = len(tensors), min(widest, 2 * _FOR_VALUES[-1])
+    shape = len(tensors), min(widest, 2 * _FOR_VALUES.stop)
     table = torch.zeros(shape, dtype=torch.float32, device=tensors[0].device)
     small = []
     for row, tensor in zip(table.unbind(), tensors):
@@ -82,15 +81,23 @@ def folded(tensors: list[Tensor]) -> Tensor:
     return table
 
 
-def _grid(flat: Tensor, primes: tuple[int, ...]) -> Tensor:
+def _grid(flat: Tensor, lengths: range) -> Tensor:
     """A short vector stays as it is. Rows overlap a little, so that the last ends with the data."""
-    if (count := flat.numel()) <= 2 * primes[-1]:
+    if (count := flat.numel()) <= 2 * lengths.stop:
         return flat
-    step = _step(count, primes)
+    step = _step(count, lengths)
     return flat.as_strided((count // step, step + count % step), (step, 1))
 
 
 @functools.cache
-def _step(count: int, primes: tuple[int, ...]) -> int:
-    """The one that overlaps least. A divisor could put a matrix's column into one sum."""
-    return min(primes, key=lambda prime: (count - 1) % prime)
+def _step(count: int, lengths: range) -> int:
+    """The prime that overlaps least, though one that divides could sum a matrix's own columns.
+
+    In an even number of rows, a change of every word's top bit would cancel.
+    """
+    return min(_primes(lengths), key=lambda prime: (1 - count // prime % 2, (count - 1) % prime))
+
+
+@functools.cache
+def _primes(numbers: range) -> list[int]:
+    return [n for n in numbers if all(n % divisor for divisor in range(2, math.isqrt(n) + 1))]

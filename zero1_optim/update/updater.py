@@ -247,4 +247,9 @@ def _gradients_of(proxies: list[ProxyParam], source: StepGradients, copies: bool
             continue
         for position, product in zip(positions, _torch.kernels.foreach_mul(chosen, factor)):
             grads[position] = product.to(grads[position].dtype)
+    for position, proxy in enumerate(proxies) if source.homes else ():
+        alias, grad = source.homes.get(proxy.piece), grads[position]
+        home = alias.revive(grad) if alias else None
+        if home is not None and (home.shape, home.dtype) == (grad.shape, grad.dtype):
+            grads[position] = home.copy_(grad)
     return grads
