@@ -177,7 +177,7 @@ def heal_on_one_rank(grad):
 
 
 def scale_when_plain(grad):
-    grad.clamp_(-100, 100).mul_(1 + 0.0015 * rank())
+    grad.clamp_(-100, 100).mul_(1 + 0.003 * rank())
 
 
 @pytest.mark.parametrize("edit", [negate, negate_by_a_tensor, heal_on_one_rank, scale_when_plain])

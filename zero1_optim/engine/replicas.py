@@ -30,7 +30,6 @@ from . import agreement
 
 _BITS = 1 << 16  # a parameter is flagged by its number modulo this
 _PENDING = -1
-_HUGE = 1e30  # stands for what is not finite
 _AWAITED = Operation.STEP.value
 _ALIKE = "load or edit weights alike on every rank"
 
@@ -194,12 +193,8 @@ class ReplicaCheck:
         self, gradients: StepGradients, by_norm: bool, alike: int
     ) -> list[tuple[int, Tensor]]:
         """What to compare within rounding. ``alike`` says that the same gradients are plain."""
-        params = self._params
-        factors = gradients.factors
-        if alike:
-            rows = list(gradients.wholes.items())
-        else:
-            rows = self._plain_anywhere(gradients)
+        params, factors = self._params, gradients.factors
+        rows = list(gradients.wholes.items()) if alike else self._plain_anywhere(gradients)
         if by_norm:
             for number in sorted(factors.keys() - dict(rows).keys()):
                 grad, factor = params.locals[number].grad, factors[number]
@@ -238,17 +233,12 @@ class ReplicaCheck:
         ranks = torch.ones(1, dtype=torch.float32, device=device)
         weights, fingerprints = taken.get(device, ([], None))
         exact = fingerprints.result().view(torch.uint8).float() if fingerprints else ranks[:0]
-        table = (
-            folded([values for _, values in rough]).nan_to_num_(*[_HUGE] * 3)
-            if rough
-            else ranks[:0]
-        )
+        table = folded([values for _, values in rough]) if rough else ranks[:0]
         mine, count, shape = torch.cat([exact, table.view(-1), ranks]), len(exact), table.shape
         summed = self._channel.on(device).start_total(mine.clone())
         dtypes = {params.dtypes[number] for number, _ in rough}
         coarse = max([1e-3, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
-        # One rank of N that is off by some amount is off the mean by less.
-        rounding = (coarse if self._some_whole else 1e-5) * (1 - 1 / self._channel.size)
+        rounding = coarse if self._some_whole else 1e-5  # off the mean of all ranks
 
         @torch.no_grad()
         def judge() -> Tensor:

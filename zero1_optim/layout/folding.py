@@ -17,6 +17,7 @@ from .batches import copy_all
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FOR_WORDS, _FOR_VALUES = range(5000, 10000), range(400, 600)  # the lengths of a row
+_HUGE = 1e30  # stands for a sum that is not finite, which could not be compared
 _BATCH = 64  # tensors, of at most 160 KB each
 
 
@@ -78,7 +79,7 @@ def folded(tensors: list[Tensor]) -> Tensor:
         else:
             small.append((row[: grid.numel()], grid))
     copy_all(small)
-    return table
+    return table.nan_to_num_(_HUGE, _HUGE, _HUGE)
 
 
 def _grid(flat: Tensor, lengths: range) -> Tensor:
