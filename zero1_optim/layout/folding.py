@@ -2,7 +2,7 @@
 
 `checksum` takes several passes over a tensor. Here a large one is laid out in rows of a prime
 length, and one kernel sums the columns. Small tensors, and those sums, are then handled in batches.
-So what goes unnoticed is changes that cancel within a column, such as a move by a whole row.
+Only changes that cancel within a column go unnoticed, such as a swap across exactly that length.
 """
 
 import functools
