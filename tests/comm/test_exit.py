@@ -116,7 +116,11 @@ def test_soak(steps):
         process = psutil.Process()
         # The simulated device's collectives take host memory even without an optimizer.
         memory = simdevice.counts()["allocated"] if simulated else process.memory_info().rss
-        return torch.tensor([memory, process.num_threads(), process.num_fds()])
+        threads = []
+        for _ in range(10):  # each of the simulated device's collectives has one for a moment
+            threads.append(process.num_threads())
+            time.sleep(0.05)
+        return torch.tensor([memory, min(threads), process.num_fds()])
 
     job = Job(True, mlp, False, {"bucket_cap_mb": TINY_BUCKETS})
     job.opt = job.optimizer(job.module.parameters(), **ADAMW(lr=1e-3))
