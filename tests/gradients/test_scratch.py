@@ -116,7 +116,7 @@ def never_zeroing(job, habit=None):
 
 
 @pytest.mark.parametrize("habit", [None, clip, clip_by_value, plain_on_one_rank, zero_one])
-@ranks(2, slow=[3], simulated=True)
+@ranks(2, slow=[3])
 def test_the_loop_reads_it_and_adds_to_it(habit):
     for optimizer in OPTIMIZERS:
         compare(functools.partial(never_zeroing, habit=habit), awkward, optimizer, wrap=True)
@@ -132,7 +132,7 @@ def test_the_loop_reads_it_and_adds_to_it(habit):
     ],
     ids=str,
 )
-@ranks(2, slow=[1], simulated=True)
+@ranks(2, slow=[1])
 def test_under_options(options):
     for optimizer in OPTIMIZERS:
         compare(never_zeroing, awkward, optimizer, wrap=True, **options)
@@ -178,7 +178,7 @@ def test_a_class_that_makes_gradients():
 
 
 @pytest.mark.parametrize("how", ["keeps", "keeps a view", "assigns"])
-@ranks(2, simulated=True)
+@ranks(2)
 def test_a_gradient_in_the_state_follows_p_grad_until_that_is_replaced(how):
     def loop(job, habit):
         for step, to_none in enumerate([True, None, False, True, True, None, None, False, True]):
@@ -253,7 +253,7 @@ def test_sparse_gradients():
 
 
 @pytest.mark.parametrize("habit", [clip, clip_by_value])
-@ranks(2, simulated=True)
+@ranks(2)
 def test_under_join(habit):
     def loop(job):
         with Join([job.model, job.opt] if job.sharded else [job.model]):

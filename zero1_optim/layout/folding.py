@@ -18,7 +18,7 @@ from .batches import copy_all
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FOR_WORDS, _FOR_VALUES = range(5000, 10000), range(400, 600)  # the lengths of a row
 _HUGE = 1e30  # stands for a sum that is not finite, which could not be compared
-_BATCH = 64  # tensors, of at most 160 KB each
+_BATCH = 16  # tensors, of at most 160 KB each
 
 
 def word_grid(tensor: Tensor) -> Tensor:
@@ -58,11 +58,11 @@ class Fingerprints:
 
     def _finish_batch(self) -> None:
         """Fletcher's sum of running sums, which weighs each word by its place."""
-        words = _torch.kernels.flatten(self._blocks).long()
+        words, self._blocks = _torch.kernels.flatten(self._blocks).long(), []
         words.bitwise_xor_(words >> 29)  # else changes of two top bits, the signs, would cancel
         cuts = [size for whole in self._sizes for size in (whole - 1, 1)]
-        self._finished.append(torch.cat(words.cumsum(0).cumsum(0).split_with_sizes(cuts)[1::2]))
-        self._blocks, self._sizes = [], []
+        self._finished.append(torch.cat(words.cumsum_(0).cumsum_(0).split_with_sizes(cuts)[1::2]))
+        self._sizes = []
 
 
 def folded(tensors: list[Tensor]) -> Tensor:
