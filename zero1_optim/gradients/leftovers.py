@@ -51,7 +51,7 @@ class Leftovers:
     def _copies(self, piece: Piece, whole: bool, lent: Tensor) -> Pairs:
         param, source, pairs = piece.param, self._source, []
         if self._store and param in self._store.parts:
-            pairs.append((_cut(self._store.parts[param], piece), lent.to_dense().reshape(-1)))
+            pairs.append((piece.within(self._store.parts[param]), lent.to_dense().reshape(-1)))
         if param not in source.wholes and param not in source.parts:
             self._written.add(param)
         elif not (own := source.piece(piece, whole)[0]).is_sparse:
@@ -85,7 +85,7 @@ class Leftovers:
         if self.had[param]:  # the class may have assigned to only some slices
             part.copy_(self.old_part(param))
         for piece, left in self.assigned.pop(param, ()):
-            _cut(part, piece).copy_(left.to_dense().reshape(-1))
+            piece.within(part).copy_(left.to_dense().reshape(-1))
         return part
 
     # The whole of it.
@@ -125,7 +125,3 @@ def _fits(grad: Tensor, piece: Piece) -> bool:
     return grad.numel() == size and (
         grad.is_sparse or not size or grad.untyped_storage().size() > 0
     )
-
-
-def _cut(part: Tensor, piece: Piece) -> Tensor:
-    return part.narrow(0, piece.part_offset, piece.stop - piece.start)

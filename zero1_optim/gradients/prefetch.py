@@ -49,8 +49,7 @@ def all_gather(
             flat = params.locals[param].new_empty(plan.numels[param])
             wholes[param] = flat.view(params.shapes[param]).detach()
             for piece in layout.parts[param] if param in parts else ():
-                size = piece.stop - piece.start
-                flat[piece.start : piece.stop] = parts[param].narrow(0, piece.part_offset, size)
+                flat[piece.start : piece.stop] = piece.within(parts[param])
         gather = Gather(layout, 2 * layout.bucket_bytes, wholes)
         for wave in layout.waves(buckets, 0 if layout.traits.ordered else math.inf):
             gather.share(wave, channel.on(layout.device(wave[0])))

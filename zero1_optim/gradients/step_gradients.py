@@ -31,10 +31,12 @@ class StepGradients:
 
     def take(self, grads: list[Tensor | None]) -> "StepGradients":
         self.stepping = [grad is not None for grad in grads]
-        found = enumerate(all_unfetched(grads))
-        # These first: a stand-in that two parameters share is then plain for both.
-        fetch([grads[p] for p, g in found if g and (g.store is not self._store or g.param != p)])
-        for param, (grad, gradient) in enumerate(zip(grads, all_unfetched(grads))):
+        found = all_unfetched(grads)
+        pairs = enumerate(found)
+        if others := [p for p, g in pairs if g and (g.store is not self._store or g.param != p)]:
+            fetch(grads[param] for param in others)
+            found = all_unfetched(grads)  # a stand-in that two parameters share is plain for both
+        for param, (grad, gradient) in enumerate(zip(grads, found)):
             if gradient:
                 self.factors[param] = None if gradient.zero else gradient.factor
             elif grad is not None:
@@ -83,7 +85,7 @@ class StepGradients:
         if whole:
             grad = part.view(self._layout.params.shapes[param])
         else:
-            grad = part.narrow(0, piece.part_offset, piece.stop - piece.start)
+            grad = piece.within(part)
         factor = self.factors.get(param, 1)
         return (torch.zeros_like(grad), 1) if factor is None else (grad, factor)
 

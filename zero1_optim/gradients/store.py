@@ -142,7 +142,7 @@ class GradientStore:
             if first.param not in self.parts:
                 numel = part_numel(self.layout.parts[first.param])
                 self.parts[first.param] = self._allocate(first.param, numel)
-            shard = self.parts[first.param].narrow(0, first.part_offset, first.stop - first.start)
+            shard = first.within(self.parts[first.param])
             views = (shard,)
         self._views[bucket.number] = list(views)
         self._shards[bucket.number] = shard
@@ -315,8 +315,7 @@ class GradientStore:
                 device=like.devices[gradient.param],
             )
             blocks = [
-                parts[p.rank][p.param].narrow(0, p.part_offset, p.stop - p.start).to(full.device)
-                for p in pieces[gradient.param]
+                p.within(parts[p.rank][p.param]).to(full.device) for p in pieces[gradient.param]
             ]
             gradient.ahead = full.copy_(torch.cat(blocks).view(full.shape))
 

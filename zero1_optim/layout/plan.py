@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from .traits import traits_of
 
@@ -49,6 +50,10 @@ class Piece(NamedTuple):
     stop: int
     bucket: int
     part_offset: int  # where the piece starts in this rank's part of the parameter
+
+    def within(self, part: Tensor) -> Tensor:
+        """Its elements of its owner's flat part."""
+        return part.narrow(0, self.part_offset, self.stop - self.start)
 
 
 class Bucket(NamedTuple):

@@ -362,5 +362,4 @@ def _ranges(part: Tensor, whole: Tensor, pieces: list[Piece]) -> Iterator[tuple[
     """Each piece in a part, beside the same elements of the whole."""
     flat = whole.reshape(-1)
     for piece in pieces:
-        length = piece.stop - piece.start
-        yield part.view(-1).narrow(0, piece.part_offset, length), flat[piece.start : piece.stop]
+        yield piece.within(part.view(-1)), flat[piece.start : piece.stop]

@@ -198,7 +198,7 @@ class Shard:
             for owner, pieces in by_owner.items():
                 part = next(found[owner]).to_dense()
                 for piece in pieces:
-                    block = part.narrow(0, piece.part_offset, piece.stop - piece.start)
+                    block = piece.within(part)
                     whole.view(-1)[piece.start : piece.stop].copy_(block)
                 if not pieces:
                     whole.copy_(part)

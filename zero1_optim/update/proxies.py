@@ -32,7 +32,7 @@ class ProxyParam:
 
     def cut(self, part: Tensor) -> Tensor:
         """This slice of a tensor that has a value for each element of the rank's part."""
-        return part.view(-1).narrow(0, self.piece.part_offset, self.piece.stop - self.piece.start)
+        return self.piece.within(part.view(-1))
 
     def borrow(self, value: Any) -> Any:
         """What this slice's update gets for one entry of the part's state."""
